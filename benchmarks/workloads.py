@@ -1,0 +1,69 @@
+"""The workloads, each written once against a `Library`, with its inputs and its target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from benchmarks.libraries import Library
+
+PEERS = ("numpy", "torch", "jax", "mxnet")
+
+
+@dataclass(frozen=True)
+class Workload:
+    run: Callable[..., list[Any]]
+    shapes: list[tuple[int, ...]]
+    # ndflow's time should be at most `target` times that of the best of the `rivals`.
+    target: float
+    rivals: tuple[str, ...]
+    peers: tuple[str, ...] = PEERS
+    jit: bool = True  # whether JAX compiles it whole
+
+    def inputs(self) -> list[Any]:
+        generator = np.random.default_rng(0)
+        return [generator.random(shape, np.float32) for shape in self.shapes]
+
+
+def small_ops(library: Library, z: Any, y: Any) -> list[Any]:
+    for _ in range(5000):
+        z = z + y
+    return [z]
+
+
+def chain(library: Library, a: Any, b: Any, c: Any) -> list[Any]:
+    return [library.module.tanh(a * b + c) * a - b]
+
+
+def arithmetic(library: Library, a: Any, b: Any, c: Any) -> list[Any]:
+    return [library.module.sqrt((a - b) * (a - b) + (b - c) * (b - c)) / (c + 1) + 2 * a]
+
+
+def stencil(library: Library, start: Any) -> list[Any]:
+    u = library.copy(start)
+    for _ in range(20):
+        u = library.set_interior(
+            u, 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+        )
+    return [u]
+
+
+def mask(library: Library, d: Any) -> list[Any]:
+    return [library.select_rows(d, d[:, 0] > 0.5).mean(0)]
+
+
+def independent(library: Library, *arrays: Any) -> list[Any]:
+    return [library.sort(array) for array in arrays]
+
+
+WORKLOADS = {
+    "small_ops": Workload(small_ops, [(16,)] * 2, 1.0, ("torch",), jit=False),
+    "chain": Workload(chain, [(2**23,)] * 3, 0.5, ("jax",)),
+    "arithmetic": Workload(arithmetic, [(2**23,)] * 3, 0.5, ("jax",)),
+    "stencil": Workload(stencil, [(1500, 1500)], 0.6, PEERS),
+    "mask": Workload(mask, [(500_000, 16)], 0.7, PEERS, jit=False),
+    "independent": Workload(independent, [(2**20,)] * 16, 0.57, ("numpy",), ("numpy", "dask")),
+}

@@ -1,0 +1,71 @@
+"""Splitting one operation across the workers of its device.
+
+Invariant: the worker that splits waits only for helpers that are already running, never for one
+that is still queued. So a split cannot deadlock, and works with one worker.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from ndflow.engine._operation import Operation, current_operation
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._settings import settings
+
+
+class _Team:
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work
+        self._changed = threading.Condition()
+        self._helping = 0
+        self.error: BaseException | None = None
+
+    def help(self) -> None:
+        with self._changed:
+            work = self._work
+            self._helping += 1
+        try:
+            if work is not None:
+                work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            del work  # It holds the operation's buffers.
+            with self._changed:
+                self._helping -= 1
+                self._changed.notify()
+
+    def disband(self) -> None:
+        with self._changed:
+            self._work = None
+            self._changed.wait_for(lambda: not self._helping)
+
+
+def run_together(work: Callable[[], object], most: int) -> None:
+    """Call `work` here, and on whichever workers come free meanwhile, `most` times at most.
+
+    `work` takes pieces from a shared supply until none are left, so one call alone does it all.
+    """
+    operation = current_operation.get()
+    helpers = min(most, settings.workers_per_queue) - 1
+    if operation is None or helpers < 1:
+        work()
+        return
+    team = _Team(work)
+    for _ in range(helpers):
+        helper = Operation(
+            f"{operation.name} (helper)",
+            operation.site,
+            operation.device,
+            team.help,
+            priority=operation.priority,
+            owned=False,
+        )
+        scheduler.push(helper)
+    try:
+        work()
+    finally:
+        team.disband()
+    if team.error:
+        raise team.error

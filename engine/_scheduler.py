@@ -1,0 +1,360 @@
+"""The scheduler: orders operations by their accesses, and hands the ready ones to workers.
+
+Invariants:
+- One lock guards all ledgers, stains, links between operations, scopes and ready queues.
+- Users' code never runs under it. Only inline kernels do, which are brief, built in, and never
+  call back into the engine.
+- An operation waits only for operations linked before it, so the links have no cycle.
+- `_link` may be repeated, so a push that Ctrl-C interrupts is completed, not left half made.
+- An operation drops its references before its successors are released, so memory is back in
+  the pool by the time that a wait for it returns.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import Context
+
+from ndflow.engine._failure import Cancelled, Failure, remember, report_unseen
+from ndflow.engine._operation import (
+    FINISHED,
+    NEW,
+    READY,
+    RUNNING,
+    WAITING,
+    Operation,
+    Scope,
+    current_operation,
+    current_scope,
+)
+from ndflow.engine._recorder import Recorder
+from ndflow.engine._settings import settings
+from ndflow.engine._variable import Access, failure_in, record_write
+from ndflow.engine._workers import ReadyQueue, this_thread
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.pending: dict[Operation, None] = {}
+        self.recorder: Recorder | None = None
+        # Whether a small, ready operation may run under the lock with no `Operation` at all.
+        self.allows_shortcut = not settings.serial
+        # Pushes the work that a higher layer is holding back in order to fuse it.
+        self.release_held: Callable[[], None] = lambda: None
+        # Set at exit: operations that could go on for ever must stop.
+        self.closing = False
+        self._queues: dict[Hashable, ReadyQueue] = {}
+
+    def push(self, operation: Operation, after: Iterable[Operation] = ()) -> None:
+        """Order an operation behind those it conflicts with, and behind `after`."""
+        errands: list[Operation] = []
+        try:
+            with self.lock:
+                try:
+                    self._link(operation, after, errands)
+                except BaseException:
+                    errands.clear()
+                    self._link(operation, after, errands)
+                    raise
+        finally:
+            if errands:
+                self._run_errands(errands)
+
+    def push_when(self, scope: Scope, condition: Callable[[], bool], operation: Operation) -> None:
+        """Push an operation as soon as `condition`, on the counts of `scope`, holds."""
+        with self.lock:
+            if not condition():
+                scope.watchers[operation] = condition
+                return
+        self.push(operation)
+
+    def run_inline(self, operation: Operation, function: Callable[[], object]) -> bool:
+        """Run `function` here and now in place of `operation`, if nothing stands in its way.
+
+        On False the caller pushes the operation. That is also how an error takes the usual
+        path, so `function` must change nothing when it raises.
+        """
+        with self.lock:
+            if not self.is_clear(operation.reads, operation.writes):
+                return False
+            event = self.recorder.begin_inline(operation) if self.recorder else None
+            try:
+                function()
+            except Exception:
+                return False
+            if event and self.recorder:
+                self.recorder.end_inline(operation, event)
+        return True
+
+    def is_clear(self, reads: Sequence[Access], writes: Sequence[Access] = ()) -> bool:
+        """Tell whether the accesses would meet no conflict and no failure. Needs the lock."""
+        for accesses, writing in (reads, False), (writes, True):
+            for access in accesses:
+                variable = access.variable
+                if variable.stains or (
+                    variable.ledger and variable.ledger.conflicts(access.box, writing=writing)
+                ):
+                    return False
+        return True
+
+    def conflicts(self, accesses: Sequence[Access], *, writing: bool) -> list[Operation]:
+        """Return the operations that a read or a write of `accesses` would now wait for."""
+        with self.lock:
+            return [
+                operation
+                for access in accesses
+                for operation in access.variable.ledger.conflicts(access.box, writing=writing)
+            ]
+
+    def withdraw(self, operation: Operation) -> None:
+        """Take back an operation that writes nothing, unless it is already on its way."""
+        errands: list[Operation] = []
+        with self.lock:
+            if operation.state != WAITING:
+                return
+            for blocker in operation.blockers:
+                blocker.successors.remove(operation)
+            operation.blockers.clear()
+            self._retire(operation, None, errands, None)
+        self._run_errands(errands)
+
+    def is_busy(self) -> bool:
+        """Tell whether any worker has something to do."""
+        with self.lock:
+            return any(queue.is_busy() for queue in self._queues.values())
+
+    def refresh_shortcut(self) -> None:
+        self.allows_shortcut = not settings.serial and self.recorder is None
+
+    def restart_after_fork(self) -> None:
+        """Fail all unfinished work in a forked child, whose workers stayed with the parent."""
+        self._queues = {}
+        self.recorder = None
+        self.refresh_shortcut()
+        for operation in self.pending:
+            error = Cancelled("the process forked before this operation had finished")
+            failure = Failure(error, operation.name, operation.site)
+            for access in operation.writes:
+                record_write(access, failure)
+            for variable, _ in operation.claims:
+                variable.ledger.clear()
+            operation.state = FINISHED
+            if operation.scope:
+                operation.scope.pending = operation.scope.weight = 0
+                operation.scope.watchers.clear()
+        self.pending = {}
+
+    def _link(
+        self, operation: Operation, after: Iterable[Operation], errands: list[Operation]
+    ) -> None:
+        if operation.state == NEW:
+            earlier = {other for other in after if other.state != FINISHED}
+            claims = []
+            for accesses, writing in (operation.reads, False), (operation.writes, True):
+                for access in accesses:
+                    variable, box = access.variable, access.box
+                    recorded = variable.ledger.fit(box)
+                    claims.append((variable, recorded))
+                    # A writer stands in for all claims in its recorded region, so it waits for all.
+                    earlier.update(
+                        variable.ledger.conflicts(recorded if writing else box, writing=writing)
+                    )
+            if operation.device is not None:
+                self._queue_of(operation)
+                if self.recorder:
+                    operation.event = self.recorder.add(operation)
+            operation.blockers = earlier
+            operation.claims = claims
+            if operation.scope:
+                operation.scope.pending += 1
+                operation.scope.weight += operation.weight
+            operation.state = WAITING
+        self.pending[operation] = None
+        for blocker in operation.blockers:
+            if not blocker.successors or blocker.successors[-1] is not operation:
+                blocker.successors.append(operation)
+        read_count = len(operation.reads)
+        for variable, box in operation.claims[:read_count]:
+            variable.ledger.add_reader(operation, box)
+        for variable, box in operation.claims[read_count:]:
+            variable.ledger.add_writer(operation, box)
+        if not operation.blockers:
+            self._make_ready(operation, errands)
+
+    def _queue_of(self, operation: Operation) -> ReadyQueue:
+        name = "serial" if settings.serial else operation.device
+        queue = self._queues.get(name)
+        if queue is None:
+            queue = self._queues[name] = ReadyQueue(str(name), self.lock, self._execute)
+        return queue
+
+    def _make_ready(self, operation: Operation, errands: list[Operation]) -> None:
+        operation.state = READY
+        if operation.device is None:
+            errands.append(operation)
+        else:
+            self._queue_of(operation).put(operation)
+
+    def _run_errands(self, errands: list[Operation]) -> None:
+        """Run the ready operations that have no device, and those that they release."""
+        while errands:
+            operation = errands.pop()
+            try:
+                assert operation.function is not None
+                operation.function()
+            finally:
+                operation.function = None
+                with self.lock:
+                    self._retire(operation, None, errands, None)
+
+    def _execute(self, operation: Operation) -> Operation | None:
+        """Run an operation on this worker, and return the one that it should run next."""
+        if operation.event:
+            operation.event.begin()
+        failure = failure_in(operation.reads if operation.sources is None else operation.sources)
+        if failure is None and operation.is_cancelled():
+            failure = Failure(Cancelled("its scope was cancelled"), operation.name, operation.site)
+        done = None
+        if failure is None:
+            done = _Done(self, operation) if operation.asynchronous else None
+            # A fresh context: no mode leaks from one operation to the next.
+            failure = Context().run(_call, operation, done)
+        operation.function = None
+        if operation.event:
+            operation.event.end()
+        if done is not None:
+            done.returned(failure)
+            return None
+        return self.finish(operation, failure, None if settings.serial else this_thread.queue)
+
+    def finish(
+        self, operation: Operation, failure: Failure | None, queue: ReadyQueue | None = None
+    ) -> Operation | None:
+        """End an operation. A worker passes its `queue` to get a successor to run next."""
+        errands: list[Operation] = []
+        with self.lock:
+            if operation.state == FINISHED:  # It was failed by a fork.
+                return None
+            successor = self._retire(operation, failure, errands, queue)
+        if errands:
+            self._run_errands(errands)
+        if failure:
+            report_unseen(overflow_only=True)
+        return successor
+
+    def _retire(
+        self,
+        operation: Operation,
+        failure: Failure | None,
+        errands: list[Operation],
+        queue: ReadyQueue | None,
+    ) -> Operation | None:
+        _record_writes(operation, failure)
+        for variable, box in operation.claims:
+            variable.ledger.remove(operation, box)
+        if operation.event:
+            operation.event.finish(failure)
+        operation.state = FINISHED
+        operation.reads = operation.writes = operation.sources = ()
+        operation.claims = []
+        del self.pending[operation]
+        if operation.scope:
+            self._leave_scope(operation, operation.scope, failure, errands)
+
+        kept = None
+        for successor in operation.successors:
+            successor.blockers.discard(operation)
+            if successor.blockers:
+                continue
+            if kept is None and queue is not None and self._may_follow(successor, queue):
+                kept = successor  # Its input is still in this core's cache.
+            else:
+                self._make_ready(successor, errands)
+        operation.successors = []
+        if kept is not None and queue is not None:
+            if not queue.has_priority_over(kept):
+                kept.state = RUNNING
+                return kept
+            self._make_ready(kept, errands)
+        return None
+
+    def _may_follow(self, successor: Operation, queue: ReadyQueue) -> bool:
+        return successor.device is not None and self._queue_of(successor) is queue
+
+    def _leave_scope(
+        self, operation: Operation, scope: Scope, failure: Failure | None, errands: list[Operation]
+    ) -> None:
+        scope.pending -= 1
+        scope.finished += 1
+        scope.weight -= operation.weight
+        if failure and scope.owner is None:
+            remember(failure)
+        elif failure:
+            scope.fail(failure, operation.age)
+        if scope.watchers:
+            for watcher in [watcher for watcher, holds in scope.watchers.items() if holds()]:
+                del scope.watchers[watcher]
+                self._link(watcher, (), errands)
+
+
+def _record_writes(operation: Operation, failure: Failure | None) -> None:
+    for access in operation.writes:
+        record_write(access, failure)
+
+
+def _call(operation: Operation, done: _Done | None) -> Failure | None:
+    current_operation.set(operation)
+    if operation.scope:
+        current_scope.set(operation.scope)
+    assert operation.function is not None
+    try:
+        if done is None:
+            operation.function()
+        else:
+            operation.function(done)
+    except BaseException as error:
+        return Failure(error, operation.name, operation.site)
+    return None
+
+
+class _Done:
+    """The callback of an asynchronous operation.
+
+    The operation ends when its function has both returned and called this, or when it raises.
+    So an error raised after `done()` is still its outcome.
+    """
+
+    __slots__ = ("_called", "_failure", "_operation", "_returned", "_scheduler")
+
+    def __init__(self, scheduler: Scheduler, operation: Operation) -> None:
+        self._scheduler = scheduler
+        self._operation = operation
+        self._called = self._returned = False
+        self._failure: Failure | None = None
+
+    def __call__(self, error: BaseException | Failure | None = None) -> None:
+        operation = self._operation
+        if error is not None and not isinstance(error, BaseException | Failure):
+            error = TypeError(f"done() takes an exception or nothing, got {error!r}")
+        if isinstance(error, BaseException):
+            error = Failure(error, operation.name, operation.site)
+        with self._scheduler.lock:
+            if self._called:
+                raise RuntimeError(f"done() was called twice for operation '{operation.name}'")
+            self._called = True
+            self._failure = error
+            ended = self._returned
+        if ended:
+            self._scheduler.finish(operation, error)
+
+    def returned(self, failure: Failure | None) -> None:
+        with self._scheduler.lock:
+            self._returned = True
+            ended = self._called or failure is not None
+        if ended:
+            self._scheduler.finish(self._operation, self._failure or failure)
+
+
+scheduler = Scheduler()

@@ -1,0 +1,77 @@
+"""The process-wide settings, and their environment variables."""
+
+from __future__ import annotations
+
+import operator
+import os
+from typing import Any
+
+_TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be 1 or more, got {value}")
+    return operator.index(value)
+
+
+def _engine(name: str, value: Any) -> str:
+    if value not in ("threaded", "serial"):
+        raise ValueError(f"{name} must be 'threaded' or 'serial', got {value!r}")
+    return str(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+_CHECKS = {
+    "workers": _count,
+    "engine": _engine,
+    "native": _flag,
+    "max_pending_ops": _count,
+    "max_pending_bytes": _count,
+}
+
+
+def checked(**values: Any) -> dict[str, Any]:
+    """Validate the settings that are not None."""
+    return {name: _CHECKS[name](name, value) for name, value in values.items() if value is not None}
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.workers = _usable_cpus()
+        self.engine = _engine("NDFLOW_ENGINE", os.environ.get("NDFLOW_ENGINE") or "threaded")
+        self.native = True
+        self.max_pending_ops = 10_000
+        self.max_pending_bytes = 128 << 20
+        if text := os.environ.get("NDFLOW_WORKERS"):
+            if not text.strip().isdecimal():
+                raise ValueError(f"NDFLOW_WORKERS must be a number of threads, got {text!r}")
+            self.workers = _count("NDFLOW_WORKERS", int(text))
+        if text := os.environ.get("NDFLOW_NATIVE"):
+            if text.lower() not in _TRUTH:
+                raise ValueError(f"NDFLOW_NATIVE must be 1 or 0, got {text!r}")
+            self.native = _TRUTH[text.lower()]
+
+    @property
+    def serial(self) -> bool:
+        return self.engine == "serial"
+
+    @property
+    def workers_per_queue(self) -> int:
+        return 1 if self.serial else self.workers
+
+
+settings = Settings()

@@ -1,0 +1,24 @@
+"""The line of the user's program that an operation came from."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from typing import TypeAlias
+
+Site: TypeAlias = tuple[str, int]
+
+
+def user_site() -> Site:
+    """Return the file and line of the innermost frame outside ndflow."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("ndflow."):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def describe(name: str, site: Site) -> str:
+    """Name an operation and its line, with the line's text if the file is at hand."""
+    path, line = site
+    text = linecache.getline(path, line).strip()
+    return f"operation '{name}' at {path}:{line}" + (f"\n    {text}" if text else "")

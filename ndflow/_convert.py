@@ -1,0 +1,131 @@
+"""From what users pass (arrays, host data, numbers, shapes) to what ops take."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ndflow.engine._backpressure import hold_back
+from ndflow.ops import dispatch
+from ndflow.ops.dispatch import Operand
+from ndflow.ops.dtypes import check_dtype
+from ndflow.ops.families.elementwise import ASTYPE, convert_into
+from ndflow.ops.families.indexing import ASSIGN, Fit
+from ndflow.ops.families.ordering import STACK
+from ndflow.ops.values import Type, Value
+from ndflow.ops.view import View
+from ndflow.storage.device import Device, choose_device
+from ndflow.storage.pool import UNPOOLED_ELEMENTS, DType
+
+# Whatever NumPy accepts in these roles, and ndflow's arrays.
+ArrayLike: TypeAlias = Any
+DTypeLike: TypeAlias = Any
+ShapeLike: TypeAlias = Any
+
+NUMBER_TYPES = (bool, int, float, complex)
+
+
+class Handle:
+    """The base of `NDArray`, for the modules that `NDArray` is itself built from."""
+
+    __slots__ = ("__weakref__", "_value")
+
+    _value: Value
+
+
+def optional_dtype(dtype: DTypeLike) -> DType | None:
+    return None if dtype is None else check_dtype(dtype)
+
+
+def device_of(items: Iterable[Any]) -> Device:
+    """Return the device of the first array among `items`, or the default."""
+    for item in items:
+        if isinstance(item, Handle):
+            return item._value.device
+    return choose_device(None)
+
+
+def to_value(item: ArrayLike, device: Device | None = None) -> Value:
+    """Return an array's value. Host data is copied to `device`."""
+    return item._value if isinstance(item, Handle) else upload(item, None, device)
+
+
+def to_values(items: Sequence[ArrayLike]) -> list[Value]:
+    device = device_of(items)
+    return [to_value(item, device) for item in items]
+
+
+def to_operands(items: Sequence[ArrayLike]) -> list[Operand]:
+    """Like `to_values`, but Python's numbers stay as they are, to promote weakly."""
+    device = device_of(items)
+    return [item if type(item) in NUMBER_TYPES else to_value(item, device) for item in items]
+
+
+def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
+    """Copy host data, which may be nested sequences with arrays in them, to a new array."""
+    if holds_array(data):
+        # Reading those arrays here would wait for them.
+        device = device or device_of(data)
+        parts = [
+            item._value if isinstance(item, Handle) else upload(item, dtype, device)
+            for item in data
+        ]
+        stacked = dispatch.apply(STACK, parts, {"axis": 0})[0]
+        return convert(stacked, dtype, device, copy=False)
+    host = data if isinstance(data, np.ndarray) else np.asarray(data, dtype)
+    source_dtype = check_dtype(host.dtype)
+    view = View.new(
+        Type(host.shape, source_dtype if dtype is None else dtype, choose_device(device))
+    )
+    if host.size > UNPOOLED_ELEMENTS:
+        hold_back(uploading=True)
+        view.chunk.weight = host.size * view.dtype.itemsize
+    with np.errstate(all="ignore"):
+        convert_into(host, out=view.buffer_to_overwrite())
+    return view
+
+
+def holds_array(data: Any) -> bool:
+    if not isinstance(data, list | tuple) or set(map(type, data)).issubset(NUMBER_TYPES):
+        return False
+    return any(isinstance(item, Handle) or holds_array(item) for item in data)
+
+
+def convert(value: Value, dtype: DType | None, device: Device | None, *, copy: bool) -> Value:
+    """Return `value` with this dtype and on this device. None keeps what it has."""
+    if dtype is not None and dtype != value.dtype:
+        return dispatch.apply(ASTYPE, [value], {"dtype": dtype}, device)[0]
+    return dispatch.copy(value, device) if copy or device not in (None, value.device) else value
+
+
+def store(name: str, result: Value, out: Any, fit: Fit) -> None:
+    """Write the result of op `name` to its `out=` argument."""
+    if not isinstance(out, Handle):
+        raise TypeError(f"{name}: out must be an ndflow array, got {type(out).__name__}")
+    if not np.can_cast(result.dtype, out._value.dtype, "same_kind"):
+        raise TypeError(
+            f"{name}: cannot cast the result from {result.dtype} to {out._value.dtype} with "
+            "casting rule 'same_kind'; compute a new array, or convert with astype"
+        )
+    dispatch.write(ASSIGN, out._value, [result], {"fit": fit, "of": name})
+
+
+def to_integer(item: Any) -> int | Value:
+    """Return an integer, or the value of an array that stands for one, without waiting."""
+    return item._value if isinstance(item, Handle) else operator.index(item)
+
+
+def to_shape(shape: ShapeLike) -> tuple[int | Value, ...]:
+    several = isinstance(shape, Sequence) or (isinstance(shape, np.ndarray) and shape.ndim > 0)
+    try:
+        return tuple(map(to_integer, shape if several else (shape,)))
+    except TypeError:
+        raise TypeError(f"a shape must be an integer or a tuple of them, got {shape!r}") from None
+
+
+def to_axes(axes: Any) -> Any:
+    """Copy a list of axes, because an op looks at its attributes again when it runs."""
+    return tuple(axes) if isinstance(axes, list | range | np.ndarray) else axes

@@ -1,0 +1,1 @@
+"""The NumPy-style functions: their signatures, and the checks of their arguments."""

@@ -1,0 +1,144 @@
+"""Elementwise functions. They broadcast and promote as NumPy 2's do."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Protocol
+
+import numpy as np
+
+from ndflow._convert import ArrayLike, Handle, to_operands, to_value
+from ndflow._functions.selection import nonzero
+from ndflow._ndarray import NDArray, apply_ufunc, compute, deliver, wrap
+from ndflow.ops import dispatch
+from ndflow.ops.families.elementwise import ROUND, WHERE
+from ndflow.ops.shortcut import try_ufunc
+
+
+class _Unary(Protocol):
+    def __call__(self, x: ArrayLike, /, out: NDArray | None = None) -> NDArray: ...
+
+
+class _Binary(Protocol):
+    def __call__(self, x1: ArrayLike, x2: ArrayLike, /, out: NDArray | None = None) -> NDArray: ...
+
+
+def _name_after(ufunc: np.ufunc, function: Any) -> None:
+    function.__name__ = function.__qualname__ = ufunc.__name__
+    function.__doc__ = f"The asynchronous `numpy.{ufunc.__name__}`, element by element."
+
+
+def _unary(ufunc: np.ufunc) -> _Unary:
+    def function(x: ArrayLike, /, out: NDArray | None = None) -> NDArray:
+        quick = try_ufunc(ufunc, x._value) if isinstance(x, Handle) else None
+        return deliver(ufunc.__name__, quick or apply_ufunc(ufunc, [x]), out, "broadcast")
+
+    _name_after(ufunc, function)
+    return function
+
+
+def _binary(ufunc: np.ufunc) -> _Binary:
+    def function(x1: ArrayLike, x2: ArrayLike, /, out: NDArray | None = None) -> NDArray:
+        quick = None
+        if isinstance(x1, Handle) and x2 is not None:
+            quick = try_ufunc(ufunc, x1._value, x2._value if isinstance(x2, Handle) else x2)
+        return deliver(ufunc.__name__, quick or apply_ufunc(ufunc, [x1, x2]), out, "broadcast")
+
+    _name_after(ufunc, function)
+    return function
+
+
+abs = absolute = _unary(np.absolute)
+add = _binary(np.add)
+arccos = _unary(np.arccos)
+arccosh = _unary(np.arccosh)
+arcsin = _unary(np.arcsin)
+arcsinh = _unary(np.arcsinh)
+arctan = _unary(np.arctan)
+arctan2 = _binary(np.arctan2)
+arctanh = _unary(np.arctanh)
+bitwise_and = _binary(np.bitwise_and)
+bitwise_or = _binary(np.bitwise_or)
+bitwise_xor = _binary(np.bitwise_xor)
+ceil = _unary(np.ceil)
+conj = conjugate = _unary(np.conjugate)
+copysign = _binary(np.copysign)
+cos = _unary(np.cos)
+cosh = _unary(np.cosh)
+divide = _binary(np.divide)
+equal = _binary(np.equal)
+exp = _unary(np.exp)
+exp2 = _unary(np.exp2)
+expm1 = _unary(np.expm1)
+floor = _unary(np.floor)
+floor_divide = _binary(np.floor_divide)
+greater = _binary(np.greater)
+greater_equal = _binary(np.greater_equal)
+hypot = _binary(np.hypot)
+invert = _unary(np.invert)
+isfinite = _unary(np.isfinite)
+isinf = _unary(np.isinf)
+isnan = _unary(np.isnan)
+left_shift = _binary(np.left_shift)
+less = _binary(np.less)
+less_equal = _binary(np.less_equal)
+log = _unary(np.log)
+log10 = _unary(np.log10)
+log1p = _unary(np.log1p)
+log2 = _unary(np.log2)
+logaddexp = _binary(np.logaddexp)
+logical_and = _binary(np.logical_and)
+logical_not = _unary(np.logical_not)
+logical_or = _binary(np.logical_or)
+logical_xor = _binary(np.logical_xor)
+maximum = _binary(np.maximum)
+minimum = _binary(np.minimum)
+multiply = _binary(np.multiply)
+negative = _unary(np.negative)
+not_equal = _binary(np.not_equal)
+positive = _unary(np.positive)
+pow = power = _binary(np.power)
+reciprocal = _unary(np.reciprocal)
+mod = remainder = _binary(np.remainder)
+right_shift = _binary(np.right_shift)
+rint = _unary(np.rint)
+sign = _unary(np.sign)
+signbit = _unary(np.signbit)
+sin = _unary(np.sin)
+sinh = _unary(np.sinh)
+sqrt = _unary(np.sqrt)
+square = _unary(np.square)
+subtract = _binary(np.subtract)
+tan = _unary(np.tan)
+tanh = _unary(np.tanh)
+trunc = _unary(np.trunc)
+
+
+def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
+    """Choose from `x` where `condition` holds, and else from `y`. With neither, it is `nonzero`."""
+    if x is None and y is None:
+        return nonzero(condition)
+    if x is None or y is None:
+        raise ValueError("where: either both or neither of x and y should be given")
+    return wrap(dispatch.apply_elementwise(WHERE, to_operands([condition, x, y])))
+
+
+def clip(
+    a: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: NDArray | None = None
+) -> NDArray:
+    """Limit values to the range from `min` to `max`. None leaves that side open."""
+    result = a if isinstance(a, NDArray) else wrap(to_value(a))
+    if result.dtype.kind in "iu":
+        # As in NumPy, a Python integer beyond the dtype's range limits nothing.
+        limits = np.iinfo(result.dtype)
+        min = None if type(min) is int and min <= limits.min else min
+        max = None if type(max) is int and max >= limits.max else max
+    result = result.copy() if min is None else maximum(result, min)
+    return deliver(
+        "clip", (result if max is None else minimum(result, max))._value, out, "broadcast"
+    )
+
+
+def round(a: ArrayLike, decimals: int = 0, out: NDArray | None = None) -> NDArray:
+    """Round to `decimals` places, with halves going to the even neighbour."""
+    return compute(ROUND, [a], out, decimals=operator.index(decimals))

@@ -1,0 +1,66 @@
+"""Selecting and ordering elements. The masks here return at once, with a shape yet unknown."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndflow._convert import ArrayLike, device_of, to_value
+from ndflow._indexing import index_array
+from ndflow._ndarray import NDArray, compute, deliver, wrap
+from ndflow.ops import dispatch
+from ndflow.ops.families import masks
+from ndflow.ops.families.indexing import TAKE
+from ndflow.ops.families.ordering import SORT
+
+
+def boolean_mask(data: ArrayLike, index: ArrayLike, axis: int = 0) -> NDArray:
+    """Return the slices of `data` along `axis` where the 1-D `index`, of any dtype, is not zero."""
+    return compute(masks.BOOLEAN_MASK, [data, index], axis=axis)
+
+
+def nonzero(a: ArrayLike) -> tuple[NDArray, ...]:
+    """Return the indices of the elements that are not zero, as one array for each axis."""
+    source = a if isinstance(a, NDArray) else wrap(to_value(a))
+    if source.ndim == 0:
+        raise ValueError("nonzero: the array must have at least one axis; use x.reshape(1)")
+    return tuple(map(wrap, dispatch.apply(masks.nonzero_op(source.ndim), [source._value])))
+
+
+def unique(
+    ar: ArrayLike,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+) -> Any:
+    """Return the sorted distinct elements, or a tuple of them and the extras asked for."""
+    op = masks.unique_op(bool(return_index), bool(return_inverse), bool(return_counts))
+    results = tuple(map(wrap, dispatch.apply(op, [to_value(ar)], {"axis": axis})))
+    return results if len(results) > 1 else results[0]
+
+
+def take(
+    a: ArrayLike, indices: ArrayLike, axis: int | None = None, out: NDArray | None = None
+) -> NDArray:
+    """Pick by position along `axis`, or from the flattened array."""
+    device = device_of([a, indices])
+    positions, extremes = index_array(indices, device)
+    attributes = {"axis": axis, "extremes": extremes}
+    (result,) = dispatch.apply(TAKE, [to_value(a, device), positions], attributes)
+    return deliver("take", result, out, "exact")
+
+
+def sort(
+    a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> NDArray:
+    """Return a sorted copy. With `axis=None` it is flattened first."""
+    if axis is None:
+        a, axis = wrap(to_value(a)).reshape(-1), 0
+    return compute(SORT, [a], axis=axis, kind=kind, stable=stable)
+
+
+def argsort(
+    a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> NDArray:
+    """Return the indices that would sort `a`."""
+    return wrap(to_value(a)).argsort(axis, kind, stable=stable)

@@ -1,0 +1,100 @@
+"""Reshaping and joining. Where NumPy returns a view, so do these."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ndflow._convert import ArrayLike, DTypeLike, ShapeLike, to_axes, to_shape, to_value, to_values
+from ndflow._ndarray import NDArray, compute, view, wrap
+from ndflow.ops import dispatch
+from ndflow.ops.families import views
+from ndflow.ops.families.ordering import CONCAT, STACK
+from ndflow.ops.shapes import Axes
+
+
+def extent(x: ArrayLike, axis: int = 0) -> NDArray:
+    """Return the length of an axis as a 0-d int64 array. It never waits."""
+    return wrap(dispatch.extent(to_value(x), axis))
+
+
+def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True) -> NDArray:
+    """Convert to `dtype`."""
+    return (x if isinstance(x, NDArray) else wrap(to_value(x))).astype(dtype, copy=copy)
+
+
+def copy(a: ArrayLike) -> NDArray:
+    """Return a copy with memory of its own."""
+    return wrap(dispatch.copy(to_value(a)))
+
+
+def reshape(a: ArrayLike, /, shape: ShapeLike) -> NDArray:
+    """Return the same elements in another shape. One extent may be -1."""
+    return view(views.RESHAPE, a, shape=to_shape(shape))
+
+
+def ravel(a: ArrayLike) -> NDArray:
+    """Return the elements as a contiguous 1-D array."""
+    return wrap(to_value(a)).ravel()
+
+
+def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> NDArray:
+    """Put the axes in the given order, or reverse them."""
+    return view(views.TRANSPOSE, a, axes=to_axes(axes))
+
+
+permute_dims = transpose
+
+
+def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> NDArray:
+    """Exchange two axes."""
+    return view(views.SWAPAXES, a, first=axis1, second=axis2)
+
+
+def moveaxis(a: ArrayLike, source: Axes, destination: Axes) -> NDArray:
+    """Move axes to new positions, and keep the others in order."""
+    return view(views.MOVEAXIS, a, source=to_axes(source), destination=to_axes(destination))
+
+
+def expand_dims(a: ArrayLike, axis: int | tuple[int, ...]) -> NDArray:
+    """Insert axes of extent 1."""
+    return view(views.EXPAND_DIMS, a, axis=to_axes(axis))
+
+
+def squeeze(a: ArrayLike, axis: Axes = None) -> NDArray:
+    """Remove axes of extent 1."""
+    return view(views.SQUEEZE, a, axis=to_axes(axis))
+
+
+def flip(m: ArrayLike, axis: Axes = None) -> NDArray:
+    """Reverse the order of the elements along axes."""
+    return view(views.FLIP, m, axis=to_axes(axis))
+
+
+def broadcast_to(array: ArrayLike, shape: ShapeLike) -> NDArray:
+    """Return a read-only view with the given shape."""
+    return view(views.BROADCAST_TO, array, shape=to_shape(shape))
+
+
+def concat(
+    arrays: Sequence[ArrayLike], /, axis: int | None = 0, out: NDArray | None = None
+) -> NDArray:
+    """Join arrays along an existing axis. With `axis=None` they are flattened first."""
+    parts = _parts("concat", arrays)
+    if axis is None:
+        parts, axis = [part.reshape(-1) for part in parts], 0
+    return compute(CONCAT, parts, out, axis=axis)
+
+
+concatenate = concat
+
+
+def stack(arrays: Sequence[ArrayLike], axis: int = 0, out: NDArray | None = None) -> NDArray:
+    """Join arrays of one shape along a new axis."""
+    return compute(STACK, _parts("stack", arrays), out, axis=axis)
+
+
+def _parts(name: str, arrays: Sequence[ArrayLike]) -> list[NDArray]:
+    parts = [wrap(value) for value in to_values(list(arrays))]
+    if not parts:
+        raise ValueError(f"{name}: need at least one array")
+    return parts

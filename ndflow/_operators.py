@@ -1,0 +1,143 @@
+"""Python's operators on arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from ndflow._convert import NUMBER_TYPES, ArrayLike, Handle, store, to_operands, to_values
+from ndflow.ops import dispatch
+from ndflow.ops.families.elementwise import UFUNCS
+from ndflow.ops.families.products import MATMUL
+from ndflow.ops.shortcut import try_ufunc
+from ndflow.ops.values import IMMUTABLE, Kind, Value
+
+Array = TypeVar("Array", bound="Operators")
+
+_ACCEPTED = (Handle, *NUMBER_TYPES, np.ndarray, np.generic, list, tuple, range)
+_WRITABLE = Kind.WRITABLE
+_new = object.__new__
+
+
+def _compute(ufunc: np.ufunc, items: Sequence[ArrayLike]) -> Value:
+    """Apply an operator. On Python numbers, or placeholders for them, it gives another."""
+    operands = to_operands(items)
+    result = dispatch.apply_elementwise(UFUNCS[ufunc], operands)
+    return result.with_kind(Kind.WEAK) if all(map(dispatch.is_weak, operands)) else result
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Array], Array]:
+    def method(self: Array) -> Array:
+        return self._wrap(try_ufunc(ufunc, self._value) or _compute(ufunc, [self]))
+
+    return method
+
+
+def _binary(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
+    def method(self: Array, other: ArrayLike) -> Array:
+        if not isinstance(other, _ACCEPTED):
+            return NotImplemented  # type: ignore[no-any-return]
+        result = _new(type(self))  # `_wrap`, written out: a call is a twentieth of a small op.
+        result._value = try_ufunc(
+            ufunc, self._value, other._value if isinstance(other, Handle) else other
+        ) or _compute(ufunc, [self, other])
+        return result
+
+    return method
+
+
+def _reflected(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
+    def method(self: Array, other: ArrayLike) -> Array:
+        if not isinstance(other, _ACCEPTED):
+            return NotImplemented  # type: ignore[no-any-return]
+        quick = try_ufunc(ufunc, self._value, other, reflected=True)
+        return self._wrap(quick or _compute(ufunc, [other, self]))
+
+    return method
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
+    def method(self: Array, other: ArrayLike) -> Array:
+        value = self._value
+        if not isinstance(other, _ACCEPTED) or (
+            value.kind is not _WRITABLE and value.kind in IMMUTABLE
+        ):
+            return NotImplemented  # type: ignore[no-any-return]  # So Python rebinds a scalar.
+        operand = other._value if isinstance(other, Handle) else other
+        if value.kind is not _WRITABLE or not try_ufunc(ufunc, value, operand, in_place=True):
+            dispatch.check_writable(value)
+            store(ufunc.__name__, _compute(ufunc, [self, other]), self, "broadcast")
+        return self
+
+    return method
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
+    return _binary(ufunc), _reflected(ufunc), _in_place(ufunc)
+
+
+class Operators(Handle):
+    __slots__ = ()
+
+    @classmethod
+    def _wrap(cls, value: Value) -> Self:
+        array = _new(cls)
+        array._value = value
+        return array
+
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    _power, __rpow__, __ipow__ = _arithmetic(np.power)
+
+    __eq__ = _binary(np.equal)  # type: ignore[assignment]
+    __ne__ = _binary(np.not_equal)  # type: ignore[assignment]
+    __lt__ = _binary(np.less)
+    __le__ = _binary(np.less_equal)
+    __gt__ = _binary(np.greater)
+    __ge__ = _binary(np.greater_equal)
+    __hash__ = object.__hash__
+
+    __neg__ = _unary(np.negative)
+    __pos__ = _unary(np.positive)
+    __abs__ = _unary(np.absolute)
+    __invert__ = _unary(np.invert)
+    _square = _unary(np.square)
+    _square_root = _unary(np.sqrt)
+
+    def __pow__(self, other: ArrayLike) -> Self:
+        # As in NumPy, the two commonest powers are other ufuncs. Those fuse.
+        if type(other) is int and other == 2:
+            return self._square()
+        if type(other) is float and self._value.dtype.kind == "f" and other in (2, 0.5):
+            return self._square() if other == 2 else self._square_root()
+        return self._power(other)
+
+    def __divmod__(self, other: ArrayLike) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Self, Self]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __matmul__(self, other: ArrayLike) -> Self:
+        return self._product(self, other)
+
+    def __rmatmul__(self, other: ArrayLike) -> Self:
+        return self._product(other, self)
+
+    def __imatmul__(self, other: ArrayLike) -> Self:
+        store("matmul", self._product(self, other)._value, self, "exact")
+        return self
+
+    def _product(self, left: Any, right: Any) -> Self:
+        return self._wrap(dispatch.apply(MATMUL, to_values([left, right]))[0])

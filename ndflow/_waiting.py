@@ -1,0 +1,178 @@
+"""The part of an array that may wait: its shape, its readiness, and its values on the host."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from ndflow._convert import DTypeLike
+from ndflow._operators import Operators
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._waits import Wait, wait_to_write
+from ndflow.ops import capture, dispatch
+from ndflow.ops.shapes import is_fixed, size_of
+from ndflow.ops.values import Kind
+from ndflow.ops.view import View, reads_of
+from ndflow.storage.device import cpu
+from ndflow.storage.pool import Buffer
+
+# An event loop hands a longer copy to a worker, so that its other tasks stay on time.
+_BRIEF_COPY_ELEMENTS = 1 << 18
+
+
+class Waiting(Operators):
+    """Every wait ends by putting the view with its resolved shape in place of the old one."""
+
+    __slots__ = ()
+
+    @property
+    def known_shape(self) -> tuple[int | None, ...] | None:
+        """The shape without waiting: None for an unknown extent, or for an unknown rank."""
+        return self._value.shape
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The shape. Waits while it depends on data; in captured code, such an extent is 0-d."""
+        value = self._value
+        if is_fixed(value.shape):
+            return value.shape
+        if value.shape is not None and dispatch.is_capturing():
+            return tuple(
+                self._wrap(dispatch.extent(value, axis).with_kind(Kind.WEAK)) if n is None else n
+                for axis, n in enumerate(value.shape)
+            )
+        return self._resolved_shape("the shape of an array of unknown rank")
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes. Waits only while even that is unknown."""
+        return len(self.shape if self._value.shape is None else self._value.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements. Waits as `shape` does."""
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        shape = self._value.shape
+        if shape is None or (shape and shape[0] is None):
+            shape = self._resolved_shape("len() of an unknown extent (unlike x.shape[0])")
+        if not shape:
+            raise TypeError("len() of unsized object")
+        return shape[0] or 0
+
+    def is_ready(self) -> bool:
+        """Tell whether all earlier writes have ended, well or not. Never waits."""
+        view = self._real("is_ready()")
+        scheduler.release_held()
+        return not scheduler.conflicts(reads_of([view]), writing=False)
+
+    def wait_to_read(self, timeout: float | None = None) -> None:
+        """Wait for earlier writes, and raise their failure. A timeout leaves the work running."""
+        view = self._real("wait_to_read()")
+        self._value = Wait(reads_of([view]), view.settled).block(timeout)
+
+    def wait_to_write(self, timeout: float | None = None) -> None:
+        """Like `wait_to_read`, but wait for earlier reads too."""
+        view = self._real("wait_to_write()")
+        self._value = wait_to_write(view, reads_of([view]), view.settled, timeout)
+
+    async def ready(self) -> None:
+        """The awaitable `wait_to_read`."""
+        view = self._real("ready()")
+        self._value = await Wait(reads_of([view]), view.settled).suspend()
+
+    def asnumpy(self) -> Buffer:
+        """Wait, and return a copy as a NumPy array."""
+        return self._to_host("asnumpy()")
+
+    def __await__(self) -> Generator[Any, None, Buffer]:
+        """The awaitable `asnumpy`. Cancelling it ends the wait, not the work."""
+        view = self._real("await")
+        lengthy = (size_of(view.shape) or 0) > _BRIEF_COPY_ELEMENTS
+        wait = Wait(reads_of([view]), lambda: _copy(view), device=view.device if lengthy else None)
+        self._value, host = yield from wait.suspend().__await__()
+        return host
+
+    def item(self, *index: Any) -> Any:
+        """Wait, and return one element as a Python number."""
+        return self._to_host("item()").item(*index)
+
+    def tolist(self) -> Any:
+        """Wait, and return nested lists of Python numbers."""
+        return self._to_host("tolist()").tolist()
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Buffer:
+        if copy is False:
+            raise ValueError("an ndflow array reaches NumPy only as a copy; drop copy=False")
+        return np.asarray(self._to_host("conversion to NumPy"), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self._to_host("`if`, `while`, `and`, `or` or `not`"))
+
+    def __int__(self) -> int:
+        return int(self._to_host("int()"))
+
+    def __float__(self) -> float:
+        return float(self._to_host("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._to_host("complex()"))
+
+    def __index__(self) -> int:
+        return operator.index(self._to_host("use as a Python integer"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._to_host("round()").item(), digits)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._to_host("formatting"), specification) if specification else str(self)
+
+    def __str__(self) -> str:
+        return str(self.asnumpy()) if isinstance(self._value, View) else repr(self)
+
+    def __repr__(self) -> str:
+        value = self._value
+        if not isinstance(value, View):
+            return f"NDArray(<placeholder>, shape={value.shape}, dtype={value.dtype})"
+        text = np.array_repr(self.asnumpy().view(_Printed))
+        return text if value.device is cpu(0) else f"{text[:-1]}, device={value.device})"
+
+    def _real(self, purpose: str) -> View:
+        """Return the view to wait for, or explain why there is none."""
+        value, recording = self._value, capture.active.get()
+        if isinstance(value, View):
+            if recording is not None:
+                recording.read_by_python.add(value.chunk)
+            return value
+        if recording is None:
+            raise capture.escaped()
+        raise TypeError(
+            f"{purpose} needs a value, but inside a loop body or a branch this array is a "
+            "placeholder; branch with nd.cond or nd.where, loop with nd.while_loop or nd.foreach, "
+            "and combine conditions with &, | and ~"
+        )
+
+    def _resolved_shape(self, purpose: str) -> tuple[int, ...]:
+        view = self._real(purpose)
+        self._value = settled = Wait(view.prerequisites(), view.settled).block()
+        assert is_fixed(settled.shape)
+        return settled.shape
+
+    def _to_host(self, purpose: str) -> Buffer:
+        view = self._real(purpose)
+        self._value, host = Wait(reads_of([view]), lambda: _copy(view)).block()
+        return host
+
+
+def _copy(view: View) -> tuple[View, Buffer]:
+    settled = view.settled()
+    return settled, np.array(settled.buffer(), order="C")
+
+
+# NumPy prints a subclass under its own name, and lines the rows up to match.
+_Printed = type("NDArray", (np.ndarray,), {})

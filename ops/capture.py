@@ -1,0 +1,177 @@
+"""Capture: calling a Python function on placeholders, and recording its ops as a graph.
+
+Python code is imperative and the graph is not. A `Cell` bridges them: it stands for one piece of
+memory and names the slot with its current contents, and placeholders are views of cells. So a
+write through one view is seen through all the others, as with real arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias
+
+from ndflow.engine._site import Site
+from ndflow.ops.families.views import STRIDED
+from ndflow.ops.graph import UPDATE, Graph, GraphBuilder
+from ndflow.ops.registry import Call
+from ndflow.ops.shapes import Shape
+from ndflow.ops.values import Kind, Step, Type, Value, with_operands
+from ndflow.ops.view import TrackedChunk, View
+from ndflow.storage.device import Device
+from ndflow.storage.layout import Layout
+from ndflow.storage.pool import DType
+
+active: ContextVar[Capture | None] = ContextVar("ndflow.capture", default=None)
+
+
+class Cell:
+    def __init__(self, capture: Capture, type: Type, slot: int, outer: Base | None = None) -> None:
+        self.capture = capture
+        self.type = type
+        self.first_slot = self.slot = slot
+        self.outer = outer  # for a closure: the memory that it stands for outside the function
+
+    @property
+    def is_written(self) -> bool:
+        return self.slot != self.first_slot
+
+
+Base: TypeAlias = TrackedChunk | Cell
+# A region of real memory that captured code uses.
+Footprint: TypeAlias = tuple[TrackedChunk, Layout | None]
+
+
+class Placeholder(Value):
+    def __init__(self, cell: Cell, kind: Kind = Kind.WRITABLE) -> None:
+        self.cell = cell
+        self.shape = cell.type.shape
+        self.kind = kind
+
+    @property
+    def dtype(self) -> DType:
+        return self.cell.type.dtype
+
+    @property
+    def device(self) -> Device:
+        return self.cell.type.device
+
+    def base_shape(self) -> Shape:
+        return self.cell.type.shape
+
+
+def escaped() -> RuntimeError:
+    return RuntimeError(
+        "this array is a placeholder from a loop body or a branch, and has no value outside that "
+        "function; return it from the function instead of storing it"
+    )
+
+
+class Capture:
+    """The recording of one function."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.parent = active.get()
+        self.parameters: list[Placeholder] = []
+        self.results: list[Placeholder] = []
+        self.closures: dict[Base, Cell] = {}
+        # Of real memory, here and in nested functions. A footprint maps to whether it is written.
+        self.footprints: dict[Footprint, bool] = {}
+        self.read_by_python: set[TrackedChunk] = set()
+        self._builder = GraphBuilder()
+        self._result_slots: list[int] = []
+        self._open = False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = active.set(self)
+        self._open = True
+        try:
+            yield
+        finally:
+            self._open = False
+            active.reset(token)
+
+    def add_parameter(self, type: Type, kind: Kind) -> None:
+        cell = Cell(self, type, self._builder.add_slot(type))
+        self.parameters.append(Placeholder(cell, kind))
+
+    def add_result(self, value: Value) -> None:
+        self.results.append(self.adopt(value))
+        self._result_slots.append(self.read(value))
+
+    def record(self, call: Call, inputs: Sequence[int], types: Sequence[Type]) -> list[Placeholder]:
+        slots = self._builder.add_node(call, inputs, types)
+        return [Placeholder(Cell(self, *pair)) for pair in zip(types, slots, strict=True)]
+
+    def record_write(self, call: Call, target: Value, inputs: Sequence[Value]) -> None:
+        placeholder = self.adopt(target)
+        cell = placeholder.cell
+        others = [self.read(value) for value in (*placeholder.operands, *inputs)]
+        update = Call(UPDATE, {"steps": self._path(placeholder), "write": call}, call.site)
+        (cell.slot,) = self._builder.add_node(update, [cell.slot, *others], [cell.type])
+        base: Base | None = cell
+        while isinstance(base, Cell):
+            base = base.outer
+        if base is not None:
+            self.footprints[base, placeholder.layout] = True
+
+    def read(self, value: Value) -> int:
+        """Return a slot with the contents that `value` has at this point of the function."""
+        placeholder = self.adopt(value)
+        slot = placeholder.cell.slot
+        for step, operands in with_operands(self._path(placeholder), placeholder.operands):
+            inputs = [slot, *map(self.read, operands)]
+            type = Type(step.shape, placeholder.dtype, placeholder.device)
+            (slot,) = self._builder.add_node(step.call, inputs, [type])
+        return slot
+
+    def adopt(self, value: Value) -> Placeholder:
+        """Return `value` as a placeholder of this function, closing over it if it is not one."""
+        if isinstance(value, View):
+            self.footprints.setdefault((value.chunk, value.layout), False)
+            cell = self.cell_for(value.chunk)
+        else:
+            assert isinstance(value, Placeholder)
+            cell = self.cell_for(value.cell)
+        placeholder = Placeholder(cell, value.kind)
+        placeholder.shape, placeholder.layout = value.shape, value.layout
+        placeholder.steps, placeholder.operands = value.steps, value.operands
+        return placeholder
+
+    def cell_for(self, base: Base) -> Cell:
+        if not self._open or (isinstance(base, Cell) and not self._is_within(base.capture)):
+            raise escaped()
+        if isinstance(base, Cell) and base.capture is self:
+            return base
+        return self._closure(base)
+
+    def graph(self, closures: Sequence[Base], written: Sequence[Base]) -> Graph:
+        """Return the graph from parameters and `closures` to results and the `written` ones."""
+        inputs = [placeholder.cell for placeholder in self.parameters]
+        inputs += map(self._closure, closures)
+        outputs = [*self._result_slots, *(self._closure(base).slot for base in written)]
+        return self._builder.build([cell.first_slot for cell in inputs], outputs)
+
+    def _closure(self, base: Base) -> Cell:
+        if base not in self.closures:
+            type = (
+                base.type if isinstance(base, Cell) else Type(base.shape, base.dtype, base.device)
+            )
+            self.closures[base] = Cell(self, type, self._builder.add_slot(type), base)
+        return self.closures[base]
+
+    def _is_within(self, other: Capture) -> bool:
+        capture: Capture | None = self
+        while capture is not None and capture is not other:
+            capture = capture.parent
+        return capture is not None
+
+    def _path(self, placeholder: Placeholder) -> tuple[Step, ...]:
+        """Return the view ops that lead from a placeholder's cell to the placeholder."""
+        layout = placeholder.layout
+        if layout is None:
+            return placeholder.steps
+        return Step(Call(STRIDED, {"window": layout}, self.site), layout.shape), *placeholder.steps

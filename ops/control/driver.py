@@ -1,0 +1,263 @@
+"""The driver: runs a control-flow op's subgraphs without ever blocking a worker.
+
+A control-flow op is one asynchronous operation. Its kernel is a generator that pushes the nodes
+of its graphs like any eager code, and yields where plain Python would wait. The driver then
+arranges to be resumed, on any worker, once the value is there.
+
+Invariants:
+- The operation holds all outside memory that the graphs use. Inner work uses *shadows*: chunks
+  with the same buffers but variables of their own, so it never queues behind its owner.
+- Inner work belongs to the driver's scope, and the operation ends only once that is empty.
+- One thread at a time runs the generator: it is resumed only after it has yielded.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+
+from ndflow.engine._backpressure import hold_back
+from ndflow.engine._failure import Cancelled, Failure
+from ndflow.engine._operation import Operation, Scope, ages, current_scope
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._site import describe
+from ndflow.engine._variable import Access, failure_in
+from ndflow.ops import eager, fusion, tasks
+from ndflow.ops.families.creation import CONVERT_NUMBER
+from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.graph import UPDATE, Graph, Node
+from ndflow.ops.registry import Call, Op, ViewOp
+from ndflow.ops.shapes import is_fixed
+from ndflow.ops.values import Type, with_operands
+from ndflow.ops.view import TrackedChunk, View, creations_of, reads_of
+from ndflow.storage.pool import Buffer
+
+Result = TypeVar("Result")
+# What a kernel yields: a function that pushes the operation that will resume it.
+Pause: TypeAlias = Callable[[Operation], None]
+Steps: TypeAlias = Generator[Pause, None, Result]
+Path: TypeAlias = tuple[int, ...]
+
+# A loop that never has to wait still gives up its worker this often.
+_TURN_SECONDS = 0.002
+
+
+@attrs.frozen(eq=False)
+class ControlOp(Op):
+    """An op whose `kernel(driver, operands, closures, **attributes)` is such a generator.
+
+    Its inputs are its operands and then its closures. Its outputs are its results, and then the
+    next versions of the closures that it writes. The call's `interface` attribute tells which.
+    """
+
+
+@attrs.frozen
+class Interface:
+    operands: int
+    results: tuple[Type, ...]
+    written: tuple[int, ...]  # positions among the closures
+
+
+class _Failed(Exception):
+    """Inner work has failed. The failure is in the driver's scope."""
+
+
+class Driver:
+    def __init__(self, call: Call, inputs: Sequence[View], path: Path = ()) -> None:
+        self.call = call
+        self.path = path  # the step numbers of the loops around this op
+        self.interface: Interface = call.attributes["interface"]
+        self._inputs = inputs
+        self._results = [View.new(type) for type in self.interface.results]
+        self._turn_ends = 0.0
+
+    def push(self, reads: Sequence[View], writes: Sequence[View]) -> list[View]:
+        """Push the op and return its results. Of its closures, it uses just these regions."""
+        operands = self._inputs[: self.interface.operands]
+        # A failure in a closure that is only read matters if, and when, a node reads it.
+        sources = reads_of([*operands, *writes])
+        sources += [access for view in reads for access in view.prerequisites()]
+        self._device = self._inputs[0].device
+        self._operation = Operation(
+            self.call.op.name,
+            self.call.site,
+            self._device,
+            self._start,
+            [*sources, *reads],
+            [*creations_of(self._results), *writes],
+            sources=sources,
+            asynchronous=True,
+        )
+        results = self._results
+        fusion.release()
+        hold_back()
+        tasks.push(self._operation, self._inputs)
+        return results
+
+    # For kernels.
+
+    def replay(self, graph: Graph, inputs: Sequence[View], path: Path) -> list[View]:
+        """Push the nodes of a graph, and return its outputs."""
+        slots = dict(zip(graph.inputs, inputs, strict=True))
+        for node, expired in zip(graph.nodes, graph.expiries, strict=True):
+            try:
+                outputs = _start_node(node, [slots[slot] for slot in node.inputs], graph, path)
+            except Exception as error:
+                self._fail(Failure(error, node.call.op.name, node.call.site))
+                raise _Failed from None
+            slots.update(zip(node.outputs, outputs, strict=True))
+            for slot in expired:
+                del slots[slot]  # so that fusion sees it as a dropped temporary
+        return [slots[slot] for slot in graph.outputs]
+
+    def copy(self, view: View, type: Type | None = None) -> View:
+        """Copy a view. With another dtype, it is a Python number that takes on `type`."""
+        type = type or view.type
+        op, attributes = (
+            (COPY, {}) if type.dtype == view.dtype else (CONVERT_NUMBER, {"dtype": type.dtype})
+        )
+        return eager.compute(Call(op, attributes, self.call.site), [view], type.device)[0]
+
+    def settle(self, view: View) -> Steps[View]:
+        """Wait until the shape of a view is known."""
+        if not is_fixed(view.shape):
+            yield from self._wait_for(view.prerequisites())
+            return view.settled()
+        return view
+
+    def read(self, view: View) -> Steps[Buffer]:
+        yield from self._wait_for(reads_of([view]))
+        return view.buffer()
+
+    def pace(self, most_pending: int) -> Steps[None]:
+        """End a step: let other work in, keep from running far ahead, and stop if need be."""
+        fusion.release()
+        if self._scope.pending > most_pending or time.perf_counter() > self._turn_ends:
+            yield self._until_pending(most_pending)
+        if self._scope.failure:
+            raise _Failed
+        if self._operation.is_cancelled():
+            raise Cancelled("its scope was cancelled")
+        if scheduler.closing:
+            raise RuntimeError("this loop was still running when the program ended")
+
+    # The life of the operation.
+
+    def _start(self, done: Callable[[Failure | None], None]) -> None:
+        self._done = done
+        self._scope = Scope(owner=self._operation)
+        self._steps = self._run()
+        self._resume()
+
+    def _resume(self) -> None:
+        current_scope.set(self._scope)  # Each operation runs in a context of its own.
+        self._turn_ends = time.perf_counter() + _TURN_SECONDS
+        pause = next(self._steps, None)
+        if pause is not None:
+            name = f"{self.call.op.name} (resumed)"
+            pause(
+                Operation(name, self.call.site, self._device, self._resume, sources=(), owned=False)
+            )
+            return
+        failure = self._scope.failure
+        if failure and not failure.escaped and failure.site != self.call.site:
+            failure.error.add_note(f"ndflow: inside {describe(self.call.op.name, self.call.site)}")
+        self._inputs = self._results = []
+        self._done(failure)
+
+    def _run(self) -> Steps[None]:
+        finals: list[View] = []
+        try:
+            finals = yield from self._compute()
+        except _Failed:
+            pass
+        except Exception as error:
+            self._fail(Failure(error, self.call.op.name, self.call.site))
+        fusion.release()
+        if self._scope.pending:
+            yield self._until_pending(0)
+        if self._scope.failure is None:
+            for result, final in zip(self._results, finals, strict=True):
+                result.chunk.buffer = final.chunk.buffer
+
+    def _compute(self) -> Steps[list[View]]:
+        """Run the kernel, and return its results in chunks that the outputs can take over."""
+        split = self.interface.operands
+        for position in self.interface.written:
+            self._inputs[split + position].chunk.materialize()
+        shadows: dict[TrackedChunk, TrackedChunk] = {}
+        inputs = [_shadow(view, shadows) for view in self._inputs]
+        attributes = {k: v for k, v in self.call.attributes.items() if k != "interface"}
+        results = yield from self.call.op.kernel(self, inputs[:split], inputs[split:], **attributes)
+        taken = set(shadows.values())
+        finals = []
+        for view, type in zip(results, self.interface.results, strict=True):
+            if view.chunk in taken or not view.is_whole() or view.type[1:] != type[1:]:
+                view = self.copy(view, type)
+            taken.add(view.chunk)
+            finals.append(view)
+        return finals
+
+    def _wait_for(self, accesses: Sequence[Access]) -> Steps[None]:
+        fusion.release()
+        with scheduler.lock:
+            if scheduler.is_clear(accesses):
+                return
+
+        def pause(resumption: Operation) -> None:
+            resumption.reads = accesses
+            scheduler.push(resumption)
+
+        yield pause
+        if failure := failure_in(accesses):
+            self._fail(failure)
+            raise _Failed
+
+    def _until_pending(self, count: int) -> Pause:
+        scope = self._scope
+        return lambda resumption: scheduler.push_when(
+            scope, lambda: scope.pending <= count, resumption
+        )
+
+    def _fail(self, failure: Failure) -> None:
+        with scheduler.lock:
+            self._scope.fail(failure, next(ages))
+
+
+def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
+    """Return the same memory, failures included, under a variable of its own."""
+    view = view.settled().clone()
+    outer = view.chunk
+    if outer not in shadows:
+        chunk = shadows[outer] = TrackedChunk(outer.device, outer.dtype, view.chunk_shape())
+        if outer.buffer is not None:
+            chunk.buffer = outer.buffer
+        if view.variable.stains:
+            View(chunk, chunk.shape).variable.stains = view.variable.stains
+    view.chunk = shadows[outer]
+    return view
+
+
+def _start_node(node: Node, inputs: list[View], graph: Graph, path: Path) -> list[View]:
+    call: Call = node.call
+    op = call.op
+    if isinstance(op, ViewOp):
+        return [eager.view(call, inputs[0], inputs[1:])]
+    if op is UPDATE:
+        target, others = inputs[0], inputs[1:]
+        steps: Any = call.attributes["steps"]
+        for step, operands in with_operands(steps, others):
+            target = eager.view(step.call, target, operands)
+        eager.write(call.attributes["write"], target, others[sum(s.call.late for s in steps) :])
+        return inputs[:1]
+    if isinstance(op, ControlOp):
+        driver = Driver(call, inputs, path)
+        closures = inputs[driver.interface.operands :]
+        written = [closures[position] for position in driver.interface.written]
+        return driver.push(closures, written) + written
+    if op.is_random:
+        call = call._replace(attributes={**call.attributes, "path": path})
+    return eager.compute(call, inputs, graph.types[node.outputs[0]].device)

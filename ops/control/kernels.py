@@ -1,0 +1,210 @@
+"""What `foreach`, `while_loop` and `cond` do at run time: the Python that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ndflow.ops import eager
+from ndflow.ops.control.driver import ControlOp, Driver, Steps
+from ndflow.ops.families.indexing import ASSIGN, INDEX
+from ndflow.ops.graph import Graph
+from ndflow.ops.registry import Call
+from ndflow.ops.shapes import Shape, compatible
+from ndflow.ops.values import Type
+from ndflow.ops.view import View
+from ndflow.storage.pool import Buffer
+
+
+def check_predicate(name: str, shape: Shape) -> None:
+    if shape is not None and any(extent not in (1, None) for extent in shape):
+        raise ValueError(
+            f"{name}: the predicate must have one element, got shape {shape}; "
+            "reduce it with nd.any or nd.all"
+        )
+
+
+def check_lengths(shapes: Sequence[Shape]) -> int | None:
+    """Return the number of steps that `foreach` takes over data of these shapes, if known."""
+    if () in shapes:
+        raise ValueError(
+            "foreach: the data must be arrays of rank 1 or more, got a 0-d value; "
+            "to loop over a list of numbers, pass nd.array(numbers)"
+        )
+    lengths = {shape[0] for shape in shapes if shape} - {None}
+    if len(lengths) > 1:
+        raise ValueError(
+            f"foreach: the data arrays must be equally long along axis 0, got shapes "
+            f"{', '.join(map(str, shapes))}"
+        )
+    return lengths.pop() if lengths else None
+
+
+def check_limit(limit: Buffer) -> int:
+    number = limit.item() if limit.size == 1 and limit.dtype.kind in "iuf" else None
+    if number is None or not (number >= 0 and float(number).is_integer()):
+        raise ValueError(
+            f"while_loop: max_iterations must be one whole number, 0 or more, got {limit}; "
+            "None means no limit"
+        )
+    return int(number)
+
+
+def _index(driver: Driver, view: View, entry: Any) -> View:
+    return eager.view(Call(INDEX, {"key": (entry,)}, driver.call.site), view)
+
+
+class _Stack:
+    """One output of all the steps so far, in a buffer that doubles when it is full."""
+
+    def __init__(self, driver: Driver, name: str, type: Type, capacity: int) -> None:
+        self._driver = driver
+        self._name = name
+        self._type = type  # of the whole stack
+        self._capacity = capacity
+        self._count = 0
+        self._rows: View | None = None
+        self._row_shape: Any = None
+
+    def append(self, row: View) -> Steps[None]:
+        row = yield from self._driver.settle(row)
+        if self._rows is None:
+            self._row_shape = row.shape
+            self._rows = self._allocate()
+        elif row.shape != self._row_shape:
+            raise ValueError(
+                f"{self._driver.call.op.name}: {self._name} has shape {self._row_shape} at step 0 "
+                f"but {row.shape} at step {self._count}; outputs are stacked, so to collect "
+                "pieces of different sizes, concat them into a while_loop variable"
+            )
+        elif self._count == self._capacity:
+            self._capacity *= 2
+            full, self._rows = self._rows, self._allocate()
+            self._store(self._rows, slice(self._count), full)
+        self._store(self._rows, self._count, row)
+        self._count += 1
+
+    def finish(self) -> View:
+        if self._rows is not None:
+            return _index(self._driver, self._rows, slice(self._count))
+        extents = self._type.shape or (0,)
+        empty = np.empty([0, *(extent or 0 for extent in extents[1:])], self._type.dtype)
+        return View.of(empty, self._type.device)
+
+    def _allocate(self) -> View:
+        return View.new(self._type._replace(shape=(self._capacity, *self._row_shape)))
+
+    def _store(self, rows: View, entry: Any, value: View) -> None:
+        call = Call(ASSIGN, {"fit": "exact"}, self._driver.call.site)
+        eager.write(call, _index(self._driver, rows, entry), [value])
+
+
+class _Loop:
+    """What the two loops share: variables carried from step to step, and stacked outputs.
+
+    The op's results, and the body's, are the step outputs and then the variables.
+    """
+
+    def __init__(
+        self, driver: Driver, body: Graph, names: Sequence[str], initial: Sequence[View], rows: int
+    ) -> None:
+        self._driver = driver
+        self._body = body
+        self._split = split = len(names) - len(initial)
+        types = driver.interface.results
+        self._stacks = [_Stack(driver, names[i], types[i], rows) for i in range(split)]
+        self._names, self._types = names[split:], types[split:]
+        self.variables = [driver.copy(*pair) for pair in zip(initial, self._types, strict=True)]
+        self.steps = 0
+
+    def advance(
+        self, slices: Sequence[View], closures: Sequence[View], *, keep_shapes: bool
+    ) -> Steps[None]:
+        driver = self._driver
+        inputs = [*slices, *self.variables, *closures]
+        results = driver.replay(self._body, inputs, (*driver.path, self.steps))
+        for stack, row in zip(self._stacks, results, strict=False):
+            yield from stack.append(row)
+        for position, (name, type) in enumerate(zip(self._names, self._types, strict=True)):
+            view = yield from driver.settle(results[self._split + position])
+            before = self.variables[position].shape
+            assert before is not None
+            if not compatible(view.shape, before if keep_shapes else (None,) * len(before)):
+                raise ValueError(
+                    f"{driver.call.op.name}: {name} has shape {before} before step {self.steps} "
+                    f"and {view.shape} after it; its {'shape' if keep_shapes else 'rank'} must stay"
+                )
+            # The body was captured for contiguous variables, and may write to them in place.
+            fits = view.is_contiguous() and view.type[1:] == type[1:]
+            self.variables[position] = view if fits else driver.copy(view, type)
+        self.steps += 1
+        del inputs, results
+        # About two steps may be under way, so that large ops overlap from one to the next.
+        yield from driver.pace(len(self._body.nodes) + len(self._stacks))
+
+    def results(self) -> list[View]:
+        return [stack.finish() for stack in self._stacks] + self.variables
+
+
+def _truth(driver: Driver, predicate: View) -> Steps[bool]:
+    buffer = yield from driver.read(predicate)
+    check_predicate(driver.call.op.name, buffer.shape)
+    return bool(buffer.item())
+
+
+def _foreach(
+    driver: Driver,
+    operands: Sequence[View],
+    closures: Sequence[View],
+    *,
+    body: Graph,
+    names: Sequence[str],
+    data_count: int,
+) -> Steps[list[View]]:
+    data, initial = operands[:data_count], operands[data_count:]
+    length = check_lengths([view.shape for view in data]) or 0
+    loop = _Loop(driver, body, names, initial, length)
+    for step in range(length):
+        slices = [_index(driver, view, step) for view in data]
+        # A slice of 1-D data is a scalar, which later writes to the data leave alone.
+        slices = [view if view.shape else driver.copy(view) for view in slices]
+        yield from loop.advance(slices, closures, keep_shapes=True)
+    return loop.results()
+
+
+def _while_loop(
+    driver: Driver,
+    operands: Sequence[View],
+    closures: Sequence[View],
+    *,
+    test: Graph,
+    body: Graph,
+    names: Sequence[str],
+    limited: bool,
+) -> Steps[list[View]]:
+    limit = check_limit((yield from driver.read(operands[-1]))) if limited else None
+    loop = _Loop(driver, body, names, operands[: len(operands) - limited], rows=1)
+    while loop.steps != limit:
+        predicate = driver.replay(test, [*loop.variables, *closures], (*driver.path, loop.steps))[0]
+        if not (yield from _truth(driver, predicate)):
+            break
+        yield from loop.advance((), closures, keep_shapes=False)
+    return loop.results()
+
+
+def _cond(
+    driver: Driver,
+    operands: Sequence[View],
+    closures: Sequence[View],
+    *,
+    branches: tuple[Graph, Graph],
+) -> Steps[list[View]]:
+    branch = branches[0] if (yield from _truth(driver, operands[0])) else branches[1]
+    return driver.replay(branch, closures, driver.path)[: len(driver.interface.results)]
+
+
+FOREACH = ControlOp("foreach", _foreach)
+WHILE_LOOP = ControlOp("while_loop", _while_loop)
+COND = ControlOp("cond", _cond)

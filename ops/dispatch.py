@@ -1,0 +1,210 @@
+"""The entry to every op: a call runs eagerly, or adds a node while a function is captured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ndflow.engine._site import user_site
+from ndflow.ops import capture, eager
+from ndflow.ops.families.creation import CONVERT_NUMBER, EXTENT
+from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.registry import (
+    Attributes,
+    Call,
+    ElementwiseOp,
+    Late,
+    Op,
+    Promotable,
+    ViewOp,
+    WriteOp,
+    named,
+    substitute,
+)
+from ndflow.ops.shapes import check_axis
+from ndflow.ops.values import IMMUTABLE, Kind, Value
+from ndflow.ops.view import View, constant
+from ndflow.storage.device import Device, choose_device
+from ndflow.storage.pool import DType
+
+Number: TypeAlias = bool | int | float | complex
+Operand: TypeAlias = Value | Number
+
+_WEAK_TYPES: dict[str, Promotable] = {"b": np.dtype(bool), "i": int, "f": float, "c": complex}
+
+
+def apply(
+    op: Op,
+    inputs: Sequence[Value],
+    attributes: Attributes | None = None,
+    device: Device | None = None,
+) -> list[Value]:
+    """Call an op that makes new arrays: on `device` if given, or else where its inputs are."""
+    call, late = _call(op, attributes)
+    device = device or common_device(op.name, inputs)
+    inputs = [*inputs, *late]
+    recording = capture.active.get()
+    results: list[Value]
+    if recording is None:
+        results = [*eager.compute(call, as_views(inputs), device)]
+    else:
+        types = eager.result_types(call, inputs, device)
+        results = [*recording.record(call, list(map(recording.read, inputs)), types)]
+    if op.returns_scalar and results[0].shape == ():
+        results[0].kind = Kind.SCALAR
+    return results
+
+
+def apply_elementwise(op: ElementwiseOp, operands: Sequence[Operand]) -> Value:
+    """Call an elementwise op, on arrays and on Python numbers, which promote weakly."""
+    device = common_device(op.name, [item for item in operands if isinstance(item, Value)])
+    try:
+        dtypes = op.promote(*map(promotable, operands))
+    except TypeError as error:
+        raise named(error, op.name) from None
+    inputs = []
+    for operand, dtype in zip(operands, dtypes, strict=True):
+        if op.compares and dtype.kind in "iu" and promotable(operand) is int:
+            inputs.append(_for_comparison(operand, dtype, device))
+        else:
+            inputs.append(as_dtype(op.name, operand, dtype, device))
+    return apply(op, inputs, None, device)[0]
+
+
+def take_view(op: ViewOp, source: Value, attributes: Attributes) -> Value:
+    """Apply a view op. Nothing runs, unless it takes a copy."""
+    call, late = _call(op, attributes)
+    recording = capture.active.get()
+    if recording is None:
+        as_views([source, *late])
+    elif late:
+        source = recording.adopt(source)
+    # A view keeps its late integers, so they must not change. A scalar has no memory to share.
+    operands = [value if value.kind in IMMUTABLE else copy(value) for value in late]
+    derived = None if source.kind in IMMUTABLE else source.derive(call, operands)
+    derived = derived or copy(source).derive(call, operands)
+    assert derived is not None
+    return derived
+
+
+def write(op: WriteOp, target: Value, inputs: Sequence[Value], attributes: Attributes) -> None:
+    """Call an op that writes into `target`."""
+    check_writable(target)
+    call, late = _call(op, attributes)
+    common_device(op.name, [target, *inputs])
+    inputs = [*inputs, *late]
+    recording = capture.active.get()
+    if recording is None:
+        first, *others = as_views([target, *inputs])
+        eager.write(call, first, others)
+    else:
+        eager.result_types(call, [target, *inputs], target.device)
+        recording.record_write(call, target, inputs)
+
+
+def check_writable(target: Value) -> None:
+    if target.kind is Kind.READ_ONLY:
+        raise ValueError("assignment destination is read-only; write to a copy() of it")
+    if target.kind is not Kind.WRITABLE:
+        raise TypeError(
+            "a scalar result cannot be written to; nd.array(x) makes an array of it, "
+            "and a[i, ...] is a view of one element"
+        )
+
+
+def copy(source: Value, device: Device | None = None) -> Value:
+    return apply(COPY, [source], None, device)[0]
+
+
+def extent(source: Value, axis: int) -> Value:
+    """Return an extent as a 0-d array, without waiting."""
+    if source.shape is not None:
+        try:
+            known = source.shape[check_axis(axis, len(source.shape))]
+        except Exception as error:
+            raise named(error, "extent") from None
+        if known is not None:
+            return constant(known, np.dtype(np.int64), source.device).with_kind(Kind.SCALAR)
+    return apply(EXTENT, [source], {"axis": axis})[0]
+
+
+def promotable(operand: Operand) -> Promotable:
+    """Return the dtype of an operand, or the Python type that it promotes as."""
+    if isinstance(operand, Value):
+        return _WEAK_TYPES[operand.dtype.kind] if operand.kind is Kind.WEAK else operand.dtype
+    return np.dtype(bool) if type(operand) is bool else type(operand)
+
+
+def is_capturing() -> bool:
+    return capture.active.get() is not None
+
+
+def is_weak(operand: Operand) -> bool:
+    return not isinstance(operand, Value) or operand.kind is Kind.WEAK
+
+
+def as_dtype(name: str, operand: Operand, dtype: DType, device: Device) -> Value:
+    """Convert a Python number, or a placeholder for one. An array is left as it is."""
+    if not isinstance(operand, Value):
+        try:
+            with np.errstate(all="ignore"):
+                return constant(operand, dtype, device)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise named(error, name) from None
+    if operand.kind is Kind.WEAK and (operand.dtype != dtype or operand.device is not device):
+        return apply(CONVERT_NUMBER, [operand], {"dtype": dtype}, device)[0]
+    return operand
+
+
+def common_device(name: str, values: Sequence[Value]) -> Device:
+    """Return the one device of `values`. Placeholders for Python numbers fit any."""
+    placed = [value.device for value in values if value.kind is not Kind.WEAK]
+    if not placed:
+        return values[0].device if values else choose_device(None)
+    for device in placed:
+        if device is not placed[0]:
+            raise ValueError(
+                f"{name}: the arrays are on different devices, {placed[0]} and {device}; "
+                f"move one with x.to_device(nd.{placed[0]})"
+            )
+    return placed[0]
+
+
+def as_views(values: Sequence[Value]) -> list[View]:
+    """Check that no placeholder is among values that are used outside a capture."""
+    views = [value for value in values if isinstance(value, View)]
+    if len(views) < len(values):
+        raise capture.escaped()
+    return views
+
+
+def _for_comparison(operand: Operand, dtype: DType, device: Device) -> Value:
+    """NumPy compares integers exactly, even one that does not fit the array's dtype."""
+    if isinstance(operand, Value):
+        return operand
+    assert isinstance(operand, int)
+    if np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max:
+        return constant(operand, dtype, device)
+    return constant(np.inf if operand > 0 else -np.inf, None, device)
+
+
+def _call(op: Op, attributes: Attributes | None) -> tuple[Call, list[Value]]:
+    """Make the call, turning arrays that stand for integers into its late inputs."""
+    late: list[Value] = []
+
+    def extract(item: Any) -> Any:
+        if not isinstance(item, Value):
+            return item
+        if item.dtype.kind not in "iu" or item.shape not in ((), None):
+            raise TypeError(
+                f"{op.name}: only a 0-d integer array can stand for an integer, "
+                f"got one of {item.dtype} with shape {item.shape}"
+            )
+        late.append(item)
+        return Late(len(late) - 1)
+
+    if attributes and op.takes_late:
+        attributes = {name: substitute(item, extract) for name, item in attributes.items()}
+    return Call(op, attributes or {}, user_site(), len(late)), late

@@ -1,0 +1,20 @@
+"""The dtypes that arrays may have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ndflow.storage.pool import DType
+
+
+def check_dtype(dtype: Any) -> DType:
+    """Return `dtype` as a NumPy dtype in this machine's byte order."""
+    checked: DType = np.dtype(dtype)
+    if checked.kind not in "biufc":
+        raise TypeError(
+            f"ndflow arrays hold bools and numbers, not dtype {checked}; "
+            "convert the data with NumPy first"
+        )
+    return checked if checked.isnative else checked.newbyteorder("=")

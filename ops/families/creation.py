@@ -1,0 +1,81 @@
+"""Ops that make arrays out of numbers and shapes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ndflow.ops.families.elementwise import requested_shape
+from ndflow.ops.inference import Known, forward, given_dtype, like_first
+from ndflow.ops.registry import Late, Op
+from ndflow.ops.shapes import Extents, broadcast, check_axis
+from ndflow.storage.pool import Buffer, DType
+
+
+def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: DType) -> Extents:
+    if step == 0:
+        raise ZeroDivisionError("the step of arange must not be zero")
+    if any(isinstance(number, Late) for number in (start, stop, step)):
+        return (None,)
+    length = (stop - start) / step
+    if not math.isfinite(length):
+        raise ValueError(f"cannot count from {start} to {stop} in steps of {step}")
+    return (max(math.ceil(length), 0),)
+
+
+def _no_extents(inputs: Known, outputs: Known, **attributes: Any) -> tuple[Known, Known]:
+    return inputs, [()]
+
+
+def _extent(source: Buffer, *, axis: int) -> Buffer:
+    return np.array(source.shape[check_axis(axis, source.ndim)], np.int64)
+
+
+ARANGE = Op(
+    "arange",
+    lambda start, stop, step, dtype: np.arange(start, stop, step, dtype=dtype),
+    forward(_arange_shape),
+    given_dtype,
+    takes_late=True,
+)
+LINSPACE = Op(
+    "linspace",
+    lambda start, stop, **attributes: np.linspace(start[()], stop[()], **attributes),
+    forward(lambda *ends, num, **attributes: (*requested_shape((num,)), *broadcast(*ends))),
+    given_dtype,
+    takes_late=True,
+)
+EYE = Op(
+    "eye",
+    lambda shape, k, dtype: np.eye(shape[0], shape[1], k, dtype),
+    forward(lambda shape, **attributes: requested_shape(shape)),
+    given_dtype,
+    takes_late=True,
+)
+ZEROS_LIKE = Op(
+    "zeros_like",
+    lambda source, out, dtype: out.fill(0),
+    like_first,
+    given_dtype,
+    fills_out=True,
+    shape_only=True,
+)
+EXTENT = Op(
+    "extent",
+    _extent,
+    _no_extents,
+    forward(lambda source, axis: np.dtype(np.int64)),
+    returns_scalar=True,
+    shape_only=True,
+    work=lambda inputs, outputs: 1,
+)
+# Converts a captured Python number as NumPy converts a real one: an integer must fit.
+CONVERT_NUMBER = Op(
+    "convert_number",
+    lambda number, dtype: np.array(number.item(), dtype),
+    _no_extents,
+    given_dtype,
+    returns_scalar=True,
+)

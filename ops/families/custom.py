@@ -1,0 +1,102 @@
+"""Users' own ops. Their functions are checked at the border, and then run like any other op's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ndflow.ops.dtypes import check_dtype
+from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, same_type
+from ndflow.ops.registry import Op
+from ndflow.ops.shapes import Shape, compatible
+from ndflow.storage.pool import Buffer
+
+
+def define(
+    name: str,
+    compute: Callable[..., Any],
+    num_outputs: int,
+    infer_shape: Rule | None,
+    infer_dtype: Rule | None,
+    infer_stype: Rule | None,
+    gradient: Callable[..., Any] | None,
+) -> Op:
+    def kernel(*buffers: Buffer, **attributes: Any) -> tuple[Buffer, ...]:
+        results = compute(*map(read_only, buffers), **attributes)
+        if num_outputs == 1 and not isinstance(results, tuple):
+            results = (results,)
+        if not isinstance(results, tuple | list) or len(results) != num_outputs:
+            raise ValueError(f"{name} must return {num_outputs} result(s), got {_count(results)}")
+        # Copies, because `compute` may keep what it returns.
+        return tuple(np.array(result, order="C") for result in results)
+
+    return Op(
+        name,
+        kernel,
+        _checked(infer_shape, "infer_shape", _as_shape, compatible, ValueError) or dynamic_shape,
+        _checked(infer_dtype, "infer_dtype", check_dtype, operator.eq, TypeError) or same_type,
+        _checked(infer_stype, "infer_stype", str, operator.eq, TypeError) or default_storage,
+        gradient,
+        num_outputs,
+        # Never inline: the function may take any time, and may itself use ndflow.
+        work=lambda inputs, outputs: math.inf,
+    )
+
+
+def read_only(buffer: Buffer) -> Buffer:
+    view = buffer.view()
+    view.flags.writeable = False
+    return view
+
+
+def snapshot(attribute: Any) -> Any:
+    """Copy the containers and host arrays in an attribute, since the op will run later."""
+    if type(attribute) in (list, tuple, set):
+        return type(attribute)(map(snapshot, attribute))
+    if type(attribute) is dict:
+        return {key: snapshot(item) for key, item in attribute.items()}
+    return attribute.copy() if isinstance(attribute, np.ndarray) else attribute
+
+
+def _count(results: Any) -> str:
+    return str(len(results)) if isinstance(results, tuple | list) else type(results).__name__
+
+
+def _as_shape(shape: Any) -> Shape:
+    extents = tuple(None if extent is None else operator.index(extent) for extent in shape)
+    if any(extent is not None and extent < 0 for extent in extents):
+        raise ValueError(f"infer_shape gave {extents}; an unknown extent is None")
+    return extents
+
+
+def _checked(
+    rule: Rule | None,
+    label: str,
+    convert: Callable[[Any], Any],
+    agree: Callable[[Any, Any], bool],
+    conflict: type[Exception],
+) -> Rule | None:
+    """Wrap a user's rule: its answer must be well formed, and agree with what is known."""
+    if rule is None:
+        return None
+
+    def refine(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+        answer = rule(list(inputs), list(outputs), **attributes)
+        sides = answer if isinstance(answer, tuple | list) else ()
+        lengths = [len(side) if isinstance(side, tuple | list) else None for side in sides]
+        if lengths != [len(inputs), len(outputs)]:
+            raise TypeError(
+                f"{label} must return (inputs, outputs), two lists of {len(inputs)} and "
+                f"{len(outputs)} items, got {answer!r}"
+            )
+        refined, results = ([None if x is None else convert(x) for x in side] for side in sides)
+        for position, (known, wanted) in enumerate(zip(inputs, refined, strict=True)):
+            if known is not None and wanted is not None and not agree(known, wanted):
+                raise conflict(f"{label} asks for {wanted} as input {position}, got {known}")
+        return refined, results
+
+    return refine

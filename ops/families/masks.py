@@ -1,0 +1,82 @@
+"""Ops whose result's size depends on the values: masks, `nonzero` and `unique`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ndflow.ops.inference import Known, like_first
+from ndflow.ops.registry import MaskError, Op
+from ndflow.ops.shapes import Shape, check_axis, differ, replace_axis
+from ndflow.storage.pool import Buffer
+
+_INDEX = np.dtype(np.intp)
+
+
+def _mask_shape(inputs: Known, outputs: Known, *, axis: int) -> tuple[Known, Known]:
+    data, mask = inputs
+    if mask is not None and len(mask) != 1:
+        raise MaskError(f"the mask must be 1-D, got shape {mask}; for more axes, use x[mask]")
+    if data is None:
+        return inputs, outputs
+    axis = check_axis(axis, len(data))
+    if mask is not None and differ(mask[0], data[axis]):
+        raise MaskError(
+            f"the mask has length {mask[0]}, but axis {axis} of the data, of shape {data}, has "
+            f"length {data[axis]}; the mask needs one element for each slice"
+        )
+    return inputs, [replace_axis(data, axis, None)]
+
+
+def _mask(data: Buffer, mask: Buffer, *, axis: int) -> Buffer:
+    kept = np.flatnonzero(mask)
+    if data.flags.c_contiguous:
+        return data.take(kept, axis)  # Faster than indexing, but would copy strided data whole.
+    key: list[Any] = [slice(None)] * (axis % data.ndim)
+    return data[*key, kept]
+
+
+BOOLEAN_MASK = Op("boolean_mask", _mask, _mask_shape, like_first, selects=_mask)
+
+
+@functools.cache
+def nonzero_op(rank: int) -> Op:
+    """Return the op for arrays of one rank: it has a result for each axis."""
+    return Op(
+        "nonzero",
+        np.nonzero,
+        lambda inputs, outputs: (inputs, [(None,)] * rank),
+        lambda inputs, outputs: (inputs, [_INDEX] * rank),
+        num_outputs=rank,
+    )
+
+
+@functools.cache
+def unique_op(index: bool, inverse: bool, counts: bool) -> Op:
+    """Return the op that gives the unique values, and the extra results asked for."""
+
+    def kernel(source: Buffer, *, axis: int | None) -> Any:
+        return np.unique(source, index, inverse, counts, axis)  # type: ignore[call-overload]
+
+    def shapes(inputs: Known, outputs: Known, *, axis: int | None) -> tuple[Known, Known]:
+        (source,) = inputs
+        values: Shape
+        if axis is None:
+            values, positions = (None,), source
+        elif source is None:
+            values, positions = None, (None,)
+        else:
+            axis = check_axis(axis, len(source))
+            values, positions = replace_axis(source, axis, None), (source[axis],)
+        return inputs, [values, *[(None,)] * index, *[positions] * inverse, *[(None,)] * counts]
+
+    extras = index + inverse + counts
+    return Op(
+        "unique",
+        kernel,
+        shapes,
+        lambda inputs, outputs, axis: (inputs, [inputs[0], *[_INDEX] * extras]),
+        num_outputs=1 + extras,
+    )

@@ -1,0 +1,143 @@
+"""Shape ops, which are views: each has a shape rule, and a kernel that works on layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ndflow.ops.families.elementwise import requested_shape
+from ndflow.ops.inference import Known, forward
+from ndflow.ops.registry import Late, ViewOp, known_extent
+from ndflow.ops.shapes import (
+    Axes,
+    Extents,
+    FixedShape,
+    Shape,
+    broadcasts_to,
+    check_axes,
+    check_axis,
+    differ,
+    size_of,
+)
+from ndflow.storage.layout import Layout
+
+
+def _reshaped(layout: Layout, result: FixedShape, **attributes: Any) -> Layout | None:
+    return layout.reshape(result)
+
+
+def _reshape_shape(
+    inputs: Known, outputs: Known, *, shape: tuple[int | Late, ...]
+) -> tuple[Known, Known]:
+    extents = [known_extent(extent) for extent in shape]
+    free = [axis for axis, extent in enumerate(extents) if extent is not None and extent < 0]
+    if len(free) > 1:
+        raise ValueError(f"can only specify one unknown dimension, got shape {shape}")
+    size = size_of(inputs[0])
+    given = size_of(tuple(extent for axis, extent in enumerate(extents) if axis not in free))
+    if free and given != 0:
+        extents[free[0]] = None if size is None or given is None else size // given
+    if (free and given == 0) or differ(size, size_of(tuple(extents))):
+        raise ValueError(
+            f"cannot reshape an array of shape {inputs[0]} into shape {shape}; "
+            "the number of elements must stay the same"
+        )
+    return inputs, [tuple(extents)]
+
+
+def _expand_dims_shape(source: Extents, *, axis: int | tuple[int, ...]) -> Extents:
+    rank = len(source) + (len(axis) if isinstance(axis, Sequence) else 1)
+    added, kept = check_axes(axis, rank), iter(source)
+    return tuple(1 if position in added else next(kept) for position in range(rank))
+
+
+def _squeeze_shape(source: Extents, *, axis: Axes) -> Shape:
+    if axis is None:
+        return None if None in source else tuple(extent for extent in source if extent != 1)
+    dropped = check_axes(axis, len(source))
+    if any(differ(source[position], 1) for position in dropped):
+        raise ValueError(f"cannot squeeze axis {axis} of shape {source}; its extent must be 1")
+    return tuple(extent for position, extent in enumerate(source) if position not in dropped)
+
+
+def _broadcast_shape(
+    inputs: Known, outputs: Known, *, shape: tuple[int | Late, ...]
+) -> tuple[Known, Known]:
+    extents = requested_shape(shape)
+    if inputs[0] is not None and not broadcasts_to(inputs[0], extents):
+        raise ValueError(f"cannot broadcast shape {inputs[0]} to {extents}; only 1 can stretch")
+    return inputs, [extents]
+
+
+def _flip_shape(source: Extents, *, axis: Axes) -> Extents:
+    check_axes(axis, len(source))
+    return source
+
+
+def _flipped(layout: Layout, result: FixedShape, *, axis: Axes) -> Layout:
+    flipped = check_axes(axis, len(result))
+    return layout.select([slice(None, None, -1 if i in flipped else 1) for i in range(len(result))])
+
+
+def _permutation(name: str, order: Callable[..., Sequence[int]]) -> ViewOp:
+    """Define an op whose result has the source's axes in `order(rank, **attributes)`."""
+    return ViewOp(
+        name,
+        kernel=lambda layout, result, **named: layout.transpose(order(len(result), **named)),
+        infer_shape=forward(
+            lambda shape, /, **named: tuple(shape[axis] for axis in order(len(shape), **named))
+        ),
+    )
+
+
+def _transposed(rank: int, *, axes: Sequence[int] | None) -> Sequence[int]:
+    if axes is None:
+        return range(rank)[::-1]
+    if len(axes) != rank:
+        raise ValueError(f"axes {axes} do not match an array of dimension {rank}; name each once")
+    return check_axes(axes, rank)
+
+
+def _swapped(rank: int, *, first: int, second: int) -> Sequence[int]:
+    order = list(range(rank))
+    first, second = check_axis(first, rank), check_axis(second, rank)
+    order[first], order[second] = second, first
+    return order
+
+
+def _moved(rank: int, *, source: Axes, destination: Axes) -> Sequence[int]:
+    sources, destinations = check_axes(source, rank), check_axes(destination, rank)
+    if len(sources) != len(destinations):
+        raise ValueError(f"source {source} and destination {destination} must be equally long")
+    placed = dict(zip(destinations, sources, strict=True))
+    others = (axis for axis in range(rank) if axis not in sources)
+    return [placed[axis] if axis in placed else next(others) for axis in range(rank)]
+
+
+def _strided(layout: Layout, result: FixedShape, *, window: Layout) -> Layout | None:
+    return window._replace(offset=layout.offset + window.offset) if layout.is_contiguous() else None
+
+
+RESHAPE = ViewOp(
+    "reshape", kernel=_reshaped, infer_shape=_reshape_shape, takes_late=True, reshapes=True
+)
+EXPAND_DIMS = ViewOp("expand_dims", kernel=_reshaped, infer_shape=forward(_expand_dims_shape))
+SQUEEZE = ViewOp("squeeze", kernel=_reshaped, infer_shape=forward(_squeeze_shape))
+BROADCAST_TO = ViewOp(
+    "broadcast_to",
+    kernel=lambda layout, result, shape: layout.broadcast(result),
+    infer_shape=_broadcast_shape,
+    takes_late=True,
+    read_only=True,
+)
+FLIP = ViewOp("flip", kernel=_flipped, infer_shape=forward(_flip_shape))
+TRANSPOSE = _permutation("transpose", _transposed)
+SWAPAXES = _permutation("swapaxes", _swapped)
+MOVEAXIS = _permutation("moveaxis", _moved)
+# In a graph, any chain of the ops above and of slices, collapsed into a `window` of its source.
+STRIDED = ViewOp(
+    "strided",
+    kernel=_strided,
+    infer_shape=lambda inputs, outputs, window: (inputs, [window.shape]),
+    reshapes=True,
+)

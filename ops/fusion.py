@@ -1,0 +1,243 @@
+"""Fusion of eager ops: large elementwise calls are held briefly, then run as few kernels.
+
+By the time the held calls are released, the program has dropped its temporaries. Each result
+that is still referenced becomes one kernel, which computes the dropped ones in registers. So a
+kernel reads only what its one result depends on, and failures flow exactly as without fusion.
+
+Invariants:
+- `_lock` guards `_held`, and is taken before the scheduler's lock, never after it.
+- Held calls are in program order and share one scope. Only the last may be a write.
+- A call leaves `_held`, and its chunk stops pointing to it, only after it has been pushed.
+  Whatever would conflict with a held call, and every wait, releases them first.
+- A held call refers to its result weakly, and to held inputs through their calls.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from ndflow.engine._backpressure import hold_back
+from ndflow.engine._operation import NEW, Operation
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._settings import settings
+from ndflow.ops import tasks
+from ndflow.ops.families.elementwise import ASTYPE
+from ndflow.ops.families.indexing import ASSIGN
+from ndflow.ops.graph import Graph, GraphBuilder
+from ndflow.ops.native import launch
+from ndflow.ops.registry import Call
+from ndflow.ops.shapes import is_fixed, size_of
+from ndflow.ops.view import TrackedChunk, View, reads_of
+
+# Results this large always come from native code, fused or alone, so that their bits do not
+# depend on where a run of calls happened to be cut.
+NATIVE_ELEMENTS = 1 << 16
+
+_MOST_HELD = 64
+_IDLE_SECONDS = 0.001
+# A dropped temporary that several kernels need is computed in each, if it takes this few ops.
+_MOST_RECOMPUTED = 8
+
+
+class Held:
+    """A call that has been made but not yet pushed."""
+
+    def __init__(self, call: Call, result: View, *, writes: bool) -> None:
+        self.call = call
+        self.type = result.type
+        self.chunk = weakref.ref(result.chunk)
+        self.writes = writes
+        # The view that the result is stored in, once it is known to be needed.
+        self.stored = result if writes else None
+        self.inputs: list[View | Held] = []
+        # Made now, to take the caller's scope and place in the program.
+        self.operation = Operation(call.op.name, call.site, result.device, None)
+
+    def held_inputs(self) -> list[Held]:
+        return [source for source in self.inputs if isinstance(source, Held)]
+
+
+_lock = threading.Lock()
+_held: list[Held] = []
+
+
+def _as_elementwise(call: Call, result: View) -> Call:
+    """To a kernel, an assignment is a conversion whose output is the target."""
+    return Call(ASTYPE, {"dtype": result.dtype}, call.site) if call.op is ASSIGN else call
+
+
+def accepts(call: Call, inputs: Sequence[View], result: View) -> bool:
+    """Tell whether a call runs as native code. Only its op, shapes and dtypes decide."""
+    shape = result.shape
+    if (size_of(shape) or 0) < NATIVE_ELEMENTS or not settings.native or call.late:
+        return False
+    assert shape is not None
+    if not all(is_fixed(view.shape) and len(view.shape) <= len(shape) for view in inputs):
+        return False
+    dtypes = [view.dtype for view in inputs]
+    return launch.supports(_as_elementwise(call, result), dtypes, result.dtype)
+
+
+def hold(call: Call, inputs: Sequence[View], result: View) -> None:
+    """Take a call that `accepts` agreed to. `result` is its new output, or a write's target."""
+    hold_back()
+    held = Held(_as_elementwise(call, result), result, writes=call.op is ASSIGN)
+    held.operation.name = call.op.name
+    with _lock:
+        last = _held[-1] if _held else None
+        if last and (
+            last.writes
+            or last.operation.scope is not held.operation.scope
+            or len(_held) >= _MOST_HELD
+        ):
+            _push_held()
+        for view in inputs:
+            maker = view.chunk.held
+            # Any other use of a held result needs it in memory, which holding the view ensures.
+            fused = maker and view.is_whole() and view.shape == result.shape
+            held.inputs.append(maker if maker and fused else view)
+        result.chunk.held = held
+        _held.append(held)
+    if settings.serial or not _timer.restart():
+        release()
+
+
+def is_holding() -> bool:
+    return bool(_held)
+
+
+def release() -> None:
+    """Push all held calls."""
+    if _held:
+        with _lock:
+            _push_held()
+
+
+def release_writers_of(views: Sequence[View]) -> None:
+    """Release the held calls if reading `views` has to wait for one."""
+    if _held and any(view.chunk.held for view in views):
+        release()
+
+
+def _push_held() -> None:
+    _choose_stored()
+    for held in _held:
+        if held.stored is not None and held.operation.state == NEW:
+            _push_kernel(held, held.stored)
+    for held in _held:
+        if held.stored is not None:
+            held.stored.chunk.held = None
+    _held.clear()
+
+
+def _choose_stored() -> None:
+    """Decide which results go to memory: those still referenced, and costly shared ones."""
+    costs: dict[Held, set[Held]] = {}
+    for held in _held:
+        chunk: TrackedChunk | None = held.chunk()
+        if held.stored is None and chunk is not None:
+            held.stored = View(chunk, held.type.shape)
+        costs[held] = {held}.union(*(costs[s] for s in held.held_inputs() if s.stored is None))
+    kernels: dict[Held, set[Held]] = {held: set() for held in _held}
+    for held in reversed(_held):
+        if held.stored is None and len(kernels[held]) > 1 and len(costs[held]) > _MOST_RECOMPUTED:
+            held.stored = View.new(held.type)
+        for source in held.held_inputs():
+            kernels[source] |= kernels[held] if held.stored is None else {held}
+
+
+def _push_kernel(root: Held, output: View) -> None:
+    members = {root}
+    for held in reversed(_held):
+        if held in members:
+            members.update(source for source in held.held_inputs() if source.stored is None)
+    ordered = [held for held in _held if held in members]
+    graph, inputs = _graph_of(ordered)
+    operation = root.operation
+    if len(ordered) > 1:
+        operation.name = f"fused({', '.join(held.operation.name for held in ordered)})"
+    operation.function = partial(tasks.quiet.copy().run, _run_kernel, graph, inputs, output)
+    operation.reads = reads_of(inputs) + output.prerequisites()
+    operation.writes = [output]
+    tasks.push(operation, inputs)
+
+
+def _graph_of(members: Sequence[Held]) -> tuple[Graph, list[View]]:
+    builder = GraphBuilder()
+    slots: dict[object, int] = {}
+    inputs: dict[int, View] = {}
+
+    def slot_of(source: View | Held) -> int:
+        view = source.stored if isinstance(source, Held) else source
+        if view is None:
+            return slots[source]
+        key = view if view.steps else (view.chunk, view.layout)
+        if key not in slots:
+            slots[key] = builder.add_slot(view.type)
+            inputs[slots[key]] = view
+        return slots[key]
+
+    for held in members:
+        (slots[held],) = builder.add_node(held.call, list(map(slot_of, held.inputs)), [held.type])
+    return builder.build(list(inputs), [slots[members[-1]]]), list(inputs.values())
+
+
+def _run_kernel(graph: Graph, inputs: Sequence[View], output: View) -> None:
+    buffers = [view.buffer() for view in inputs]
+    launch.run(graph, buffers, output.buffer_to_overwrite(), output.chunk.allocate)
+
+
+class _Timer:
+    """Releases the held calls once a moment has passed without a new one."""
+
+    def __init__(self) -> None:
+        self._restarts = 0
+        self._armed = threading.Event()
+        self._started = False
+
+    def restart(self) -> bool:
+        """Return False if there can be no timer, because no thread can be started."""
+        self._restarts += 1
+        if not self._armed.is_set():
+            self._armed.set()
+        if not self._started:
+            with suppress(RuntimeError):
+                threading.Thread(target=self._run, name="ndflow fusion timer", daemon=True).start()
+                self._started = True
+        return self._started
+
+    def _run(self) -> None:
+        while self._armed.wait():
+            seen = -1
+            while _held and seen != self._restarts:
+                seen = self._restarts
+                time.sleep(_IDLE_SECONDS)
+            self._armed.clear()
+            release()
+
+
+_timer = _Timer()
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    _push_held()
+
+
+def _after_fork_in_child() -> None:
+    global _timer
+    _timer = _Timer()
+    _lock.release()
+
+
+scheduler.release_held = release
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
+    )

@@ -1,0 +1,67 @@
+"""The one graph form, which eager fusion and control flow both go through.
+
+A graph is in single assignment: values are numbered slots, each made by one node or given as an
+input. An in-place write is an `UPDATE` node that makes the next version of a value. The version
+that it replaces is never used again, so running the nodes in order may update in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import attrs
+
+from ndflow.ops.registry import Call, Op
+from ndflow.ops.values import Type
+
+# Its inputs are the base, the late inputs of the view `steps` that lead to the part written, and
+# the other inputs of `write`, which is the call of a write op. Whoever runs the graph applies it.
+UPDATE = Op("update", NotImplemented)
+
+
+class Node(NamedTuple):
+    call: Call
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Graph:
+    types: tuple[Type, ...]  # by slot
+    inputs: tuple[int, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @cached_property
+    def expiries(self) -> list[list[int]]:
+        """For each node, the slots that nothing needs after it."""
+        last_use = {
+            slot: position
+            for position, node in enumerate(self.nodes)
+            for slot in (*node.inputs, *node.outputs)
+        }
+        expiries: list[list[int]] = [[] for _ in self.nodes]
+        for slot, position in last_use.items():
+            if slot not in self.outputs:
+                expiries[position].append(slot)
+        return expiries
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.types: list[Type] = []
+        self._nodes: list[Node] = []
+
+    def add_slot(self, type: Type) -> int:
+        self.types.append(type)
+        return len(self.types) - 1
+
+    def add_node(self, call: Call, inputs: Sequence[int], types: Sequence[Type]) -> tuple[int, ...]:
+        outputs = tuple(map(self.add_slot, types))
+        self._nodes.append(Node(call, tuple(inputs), outputs))
+        return outputs
+
+    def build(self, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
+        return Graph(tuple(self.types), tuple(inputs), tuple(self._nodes), tuple(outputs))

@@ -1,0 +1,1 @@
+"""Native code for graphs of elementwise ops. LLVM is loaded with `kernel`, at first use."""

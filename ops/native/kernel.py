@@ -1,0 +1,74 @@
+"""Compiling programs to machine code, with a bounded cache.
+
+Invariant: `_lock` is held around all use of LLVM, so a program is compiled once, and a fork
+never happens in the middle of a compilation.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from contextlib import suppress
+
+from llvmlite import binding
+
+from ndflow.ops.native.lowering import ENTRY, lower
+from ndflow.ops.native.program import Program
+
+_CACHED_KERNELS = 512
+
+_lock = threading.Lock()
+_kernels: dict[Program, Kernel] = {}  # the least recently used comes first
+
+
+@functools.cache
+def host() -> tuple[str, str]:
+    """Return this processor's name and features. Without them, LLVM emits no wide vectors."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = ""
+    with suppress(RuntimeError):  # LLVM cannot detect them on every platform.
+        features = binding.get_host_cpu_features().flatten()
+    return binding.get_host_cpu_name(), features
+
+
+class Kernel:
+    """Machine code, which lives as long as this object. A call releases the GIL."""
+
+    def __init__(self, program: Program) -> None:
+        name, features = host()
+        target = binding.Target.from_triple(binding.get_process_triple())
+        machine = target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
+        # The IR is vectorised already, so it goes straight to the code generator. It has a
+        # context of its own, because a context never frees its constants.
+        self._context = binding.create_context()
+        module = binding.parse_assembly(lower(program), self._context)
+        self._engine = binding.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
+        address = self._engine.get_function_address(ENTRY)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+    def __call__(self, arguments: ctypes.Array[ctypes.c_int64]) -> None:
+        self._function(arguments)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()  # before the context that it uses
+
+
+def kernel_for(program: Program) -> Kernel:
+    with _lock:
+        kernel = _kernels[program] = (
+            _kernels.pop(program) if program in _kernels else Kernel(program)
+        )
+        if len(_kernels) > _CACHED_KERNELS:
+            del _kernels[next(iter(_kernels))]
+    return kernel
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

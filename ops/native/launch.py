@@ -1,0 +1,140 @@
+"""Running a graph of elementwise ops as one native kernel, split across the workers."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ndflow.engine._parallel import run_together
+from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
+from ndflow.ops.graph import Graph
+from ndflow.ops.native.program import Instruction, Program, Stride
+from ndflow.ops.registry import Call, ElementwiseOp
+from ndflow.storage.pool import Buffer, DType
+
+_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQfd"))
+_VECTOR_BYTES = 64
+_TILE_ELEMENTS = 1 << 15
+# A helper takes about as long to arrive as this many tiles take to compute.
+_TILES_PER_WORKER = 4
+
+
+def supports(call: Call, inputs: Sequence[DType], output: DType) -> bool:
+    """Tell whether a call has a native kernel for these dtypes."""
+    op = call.op
+    if not isinstance(op, ElementwiseOp) or op.lanes is None:
+        return False
+    computed = op.promote(*inputs, **call.attributes)
+    return (
+        _DTYPES.issuperset((*inputs, *computed, output))
+        and computed[-1].kind in op.native_kinds
+        and len(set(computed[-2:])) == 1  # NumPy has mixed loops, such as int64 < uint64.
+        and not any(a.kind == "f" and b.kind in "iu" for a, b in zip(inputs, computed, strict=True))
+    )
+
+
+def run(
+    graph: Graph,
+    inputs: Sequence[Buffer],
+    out: Buffer,
+    allocate: Callable[[tuple[int, ...]], Buffer],
+) -> None:
+    """Compute the graph's one output into `out`, as if the inputs had been copied first."""
+    if not _computes(graph):
+        np.copyto(out, inputs[0])  # Nothing here is worth a compilation.
+    elif any(_overlaps(buffer, out) for buffer in inputs):
+        scratch = allocate(out.shape)
+        _run_kernel(graph, [*inputs, scratch])
+        np.copyto(out, scratch)
+    else:
+        _run_kernel(graph, [*inputs, out])
+
+
+def _computes(graph: Graph) -> bool:
+    copies = all(node.call.op in (ASTYPE, COPY, FULL) for node in graph.nodes)
+    return not copies or len({type.dtype for type in graph.types}) > 1
+
+
+def _overlaps(source: Buffer, out: Buffer) -> bool:
+    """Tell whether storing one element might change another that is yet to be read."""
+    if not np.may_share_memory(source, out):
+        return False
+    geometry = [(a.ctypes.data, a.shape, a.strides, a.itemsize) for a in (source, out)]
+    return geometry[0] != geometry[1]
+
+
+def _run_kernel(graph: Graph, arrays: Sequence[Buffer]) -> None:
+    from ndflow.ops.native.kernel import kernel_for
+
+    extents, strides = _loops(arrays)
+    tile = _tile(extents)
+    tiles = math.prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))
+    words = [0, tiles]
+    for pair in zip(extents, tile, strict=True):
+        words += pair
+    for array, steps in zip(arrays, strides, strict=True):
+        words += [array.ctypes.data, *steps]
+    arguments = (ctypes.c_int64 * len(words))(*words)
+    kernel = kernel_for(_program(graph, arrays, extents, strides))
+    run_together(lambda: kernel(arguments), tiles // _TILES_PER_WORKER)
+
+
+def _loops(arrays: Sequence[Buffer]) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Return the fewest loops that walk the output in memory order, and each array's strides."""
+    out = arrays[-1]
+    axes = [
+        (
+            out.shape[axis],
+            [a.strides[axis] if -axis <= a.ndim and a.shape[axis] > 1 else 0 for a in arrays],
+        )
+        for axis in range(-out.ndim, 0)
+        if out.shape[axis] > 1
+    ]
+    axes.sort(key=lambda axis: -abs(axis[1][-1]))
+    loops = axes[:1]
+    for extent, strides in axes[1:]:
+        if loops[-1][1] == [extent * stride for stride in strides]:
+            extent *= loops.pop()[0]
+        loops.append((extent, strides))
+    return [extent for extent, _ in loops], list(zip(*(steps for _, steps in loops), strict=True))
+
+
+def _tile(extents: Sequence[int]) -> list[int]:
+    """Return a tile's extents: whole inner loops, and a part of the first that does not fit."""
+    tile = []
+    room = _TILE_ELEMENTS
+    for extent in reversed(extents):
+        tile.append(min(extent, room))
+        room = max(room // extent, 1)
+    return tile[::-1]
+
+
+def _program(
+    graph: Graph,
+    arrays: Sequence[Buffer],
+    extents: Sequence[int],
+    strides: Sequence[tuple[int, ...]],
+) -> Program:
+    registers = {slot: register for register, slot in enumerate(graph.inputs)}
+    instructions = []
+    for call, inputs, (output,) in graph.nodes:
+        assert isinstance(call.op, ElementwiseOp)
+        dtypes = call.op.promote(*(graph.types[slot].dtype for slot in inputs), **call.attributes)
+        instructions.append(Instruction(call.op, tuple(registers[slot] for slot in inputs), dtypes))
+        registers[output] = len(registers)
+    widest = max(4, *(type.dtype.itemsize for type in graph.types))
+    return Program(
+        tuple(instructions),
+        tuple((a.dtype, _stride(a, steps)) for a, steps in zip(arrays, strides, strict=True)),
+        loops=len(extents),
+        width=min(_VECTOR_BYTES // widest, 1 << (extents[-1].bit_length() - 1)),
+    )
+
+
+def _stride(array: Buffer, strides: tuple[int, ...]) -> Stride:
+    if strides[-1] == 0:
+        return Stride.REPEATED if any(strides) else Stride.CONSTANT
+    return Stride.CONTIGUOUS if strides[-1] == array.itemsize else Stride.SCATTERED

@@ -1,0 +1,170 @@
+"""What an op is: its rules and kernels. A `Call` is one use of an op, with its attributes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import attrs
+from numpy.exceptions import AxisError
+
+from ndflow.engine._site import Site
+from ndflow.ops.inference import DENSE, Known, Rule, default_storage, dynamic_shape, same_type
+from ndflow.ops.shapes import FixedShape, Shape
+from ndflow.storage.layout import Layout
+from ndflow.storage.pool import Buffer, DType
+
+if TYPE_CHECKING:
+    from ndflow.ops.native.lanes import Lanes
+
+Attributes: TypeAlias = dict[str, Any]
+# A dtype, or the type of a weak Python number.
+Promotable: TypeAlias = DType | type
+
+
+class MaskError(IndexError, ValueError):
+    """A mask that does not fit. NumPy raises one or the other, depending on the spelling."""
+
+
+def largest_size(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) -> float:
+    return max(map(math.prod, (*inputs, *outputs)))
+
+
+@attrs.frozen(eq=False)
+class Op:
+    """An op that computes new arrays: `kernel(*buffers, **attributes)` returns them."""
+
+    name: str
+    kernel: Callable[..., Any]
+    infer_shape: Rule = dynamic_shape
+    infer_dtype: Rule = same_type
+    infer_stype: Rule = default_storage
+    gradient: Callable[..., Any] | None = None
+    num_outputs: int = 1
+    # The kernel fills an `out` buffer from the pool, instead of returning its result.
+    fills_out: bool = False
+    # NumPy gives a 0-d result as a scalar.
+    returns_scalar: bool = False
+    # Attributes may hold 0-d arrays in place of integers: see `Late`.
+    takes_late: bool = False
+    # The kernel takes a `path` of loop step numbers, to draw anew at each step.
+    is_random: bool = False
+    # The kernel looks only at its input's shape, so it does not wait for the contents.
+    shape_only: bool = False
+    # Roughly how many elements the kernel handles, from the input and the known output shapes.
+    work: Callable[[Sequence[FixedShape], Sequence[FixedShape]], float] = largest_size
+    # For an op that touches only some elements of its first input: a function, with the
+    # kernel's arguments, that selects those. It keeps failures to exactly these elements.
+    selects: Callable[..., Buffer] | None = None
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class ElementwiseOp(Op):
+    """An op whose every result element depends on the matching element of each input."""
+
+    # `promote(*dtypes, **attributes)` gives the dtypes that the inputs are computed in.
+    promote: Callable[..., tuple[DType, ...]]
+    # The native kernel, and the kinds of dtype (as in `dtype.kind`) that it is right for.
+    lanes: Callable[..., Lanes] | None = None
+    native_kinds: str = ""
+    # It compares, so an integer outside its other input's range is fine.
+    compares: bool = False
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class ViewOp(Op):
+    """An op that re-indexes memory: `kernel(layout, shape, **attributes)` gives the new layout."""
+
+    kernel: Callable[..., Layout | None]
+    # It keeps the order of elements, but is sure to be a view only of contiguous memory.
+    reshapes: bool = False
+    read_only: bool = False
+
+
+@attrs.frozen(eq=False)
+class WriteOp(Op):
+    """An op whose kernel writes into its first input. If it raises, it has written nothing."""
+
+
+@attrs.frozen
+class Late:
+    """In an attribute, an integer that is known only when the op runs.
+
+    Its value is the call's `number`th late input. Those follow the ordinary inputs.
+    """
+
+    number: int
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+def substitute(item: Any, replace: Callable[[Any], Any]) -> Any:
+    """Apply `replace` to an attribute, looking inside tuples and slices."""
+    if type(item) is tuple:
+        return tuple([substitute(part, replace) for part in item])
+    if type(item) is slice:
+        return slice(replace(item.start), replace(item.stop), replace(item.step))
+    return replace(item)
+
+
+def known_extent(extent: int | Late) -> int | None:
+    return None if isinstance(extent, Late) else extent
+
+
+class Call(NamedTuple):
+    op: Op
+    attributes: Attributes
+    site: Site
+    late: int = 0  # how many of the inputs are late integers
+
+    def bind(self, buffers: Sequence[Buffer]) -> tuple[Call, Sequence[Buffer]]:
+        """Move the values of the late inputs into the attributes."""
+        if not self.late:
+            return self, buffers
+        split = len(buffers) - self.late
+        values = [buffer.item() for buffer in buffers[split:]]
+
+        def fill(item: Any) -> Any:
+            return values[item.number] if isinstance(item, Late) else item
+
+        attributes = {name: substitute(item, fill) for name, item in self.attributes.items()}
+        return Call(self.op, attributes, self.site), buffers[:split]
+
+    def shapes(self, inputs: list[Shape]) -> list[Shape]:
+        return self._infer(self.op.infer_shape, inputs)
+
+    def dtypes(self, inputs: list[DType]) -> list[DType]:
+        dtypes = self._infer(self.op.infer_dtype, inputs)
+        for dtype in dtypes:
+            if dtype is None:
+                raise TypeError(
+                    f"{self.op.name}: the dtype of a result is unknown; "
+                    "give the op an infer_dtype rule that sets it"
+                )
+        return dtypes
+
+    def check_storage(self, input_count: int) -> None:
+        for stype in self._infer(self.op.infer_stype, [DENSE] * input_count):
+            if stype not in (DENSE, None):
+                raise NotImplementedError(
+                    f"{self.op.name}: infer_stype asks for {stype!r}, but arrays can only have "
+                    f"the dense storage type {DENSE!r}"
+                )
+
+    def _infer(self, rule: Rule, inputs: Known) -> Known:
+        if self.late:
+            inputs = inputs[: -self.late]
+        try:
+            return rule(inputs, [None] * self.op.num_outputs, **self.attributes)[1]
+        except Exception as error:
+            raise named(error, self.op.name) from None
+
+
+def named(error: Exception, name: str) -> Exception:
+    """Return `error` with the op's name in it."""
+    if type(error) in (ValueError, TypeError, IndexError, OverflowError, AxisError, MaskError):
+        return type(error)(f"{name}: {error}").with_traceback(error.__traceback__)
+    error.add_note(f"ndflow: raised while checking a call of '{name}'")
+    return error

@@ -1,0 +1,116 @@
+"""Values: what ops take and return. A `View` is of real memory, a `Placeholder` is captured.
+
+Both are a window on a base. Where shapes are known, a chain of view ops collapses into one
+`layout`; where they are not, the ops are kept as `steps`, to be worked out at run time. A value
+never changes once it is in use, so threads share it freely.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+from ndflow.ops.registry import Call, ViewOp
+from ndflow.ops.shapes import Shape, is_fixed
+from ndflow.storage.device import Device
+from ndflow.storage.layout import Layout
+from ndflow.storage.pool import DType
+
+Item = TypeVar("Item")
+
+
+class Kind(enum.Enum):
+    WRITABLE = enum.auto()
+    READ_ONLY = enum.auto()
+    SCALAR = enum.auto()  # an immutable 0-d snapshot, where NumPy has a scalar
+    WEAK = enum.auto()  # a scalar that promotes as a Python number does; only in captured code
+
+
+IMMUTABLE = (Kind.SCALAR, Kind.WEAK)
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+    device: Device
+
+
+class Step(NamedTuple):
+    """A view op that is worked out at run time, and what is known of its result's shape."""
+
+    call: Call
+    shape: Shape
+
+
+class Value:
+    # The defaults describe the whole of the base; as class attributes they cost nothing to set.
+    shape: Shape
+    kind = Kind.WRITABLE
+    layout: Layout | None = None
+    steps: tuple[Step, ...] = ()
+    operands: tuple[Value, ...] = ()  # the late inputs of all the steps, in order
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> Device:
+        raise NotImplementedError
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype, self.device)
+
+    def base_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def is_whole(self) -> bool:
+        return self.layout is None and not self.steps
+
+    def is_contiguous(self) -> bool:
+        """Tell whether the elements are sure to lie in order, without gaps."""
+        if self.layout is not None and not self.layout.is_contiguous():
+            return False
+        return all(isinstance(s.call.op, ViewOp) and s.call.op.reshapes for s in self.steps)
+
+    def clone(self) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        return other
+
+    def with_kind(self, kind: Kind) -> Self:
+        other = self.clone()
+        other.kind = kind
+        return other
+
+    def derive(self, call: Call, operands: Sequence[Value] = ()) -> Self | None:
+        """Apply a view op. None means that this takes a contiguous copy first."""
+        op = call.op
+        assert isinstance(op, ViewOp)
+        (shape,) = call.shapes([self.shape, *[operand.shape for operand in operands]])
+        derived = self.clone()
+        derived.shape = shape
+        if op.read_only:
+            derived.kind = Kind.READ_ONLY
+        if self.steps or operands or not is_fixed(self.shape):
+            derived.steps = (*self.steps, Step(call, shape))
+            derived.operands = (*self.operands, *operands)
+            return None if op.reshapes and not self.is_contiguous() else derived
+        layout = op.kernel(self.layout or Layout.contiguous(self.shape), shape, **call.attributes)
+        if layout is None:
+            return None
+        whole = shape == self.base_shape() and layout.offset == 0 and layout.is_contiguous()
+        derived.layout = None if whole else layout
+        return derived
+
+
+def with_operands(
+    steps: Sequence[Step], operands: Sequence[Item]
+) -> Iterator[tuple[Step, Sequence[Item]]]:
+    """Pair each step with its share of the operands."""
+    start = 0
+    for step in steps:
+        yield step, operands[start : start + step.call.late]
+        start += step.call.late

@@ -1,0 +1,47 @@
+"""Chunks: the memory behind an array and its views, allocated when first written.
+
+Invariant: `buffer` is C-contiguous, and changes once, from None. Writers of disjoint regions
+may race to allocate it; `dict.setdefault` picks the winner.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndflow.storage.device import Device, pool_of
+from ndflow.storage.pool import Buffer, DType
+
+
+class Chunk:
+    """A lazily allocated buffer.
+
+    `shape` is what was known when the chunk was made, and never changes: where it has unknown
+    extents, the buffer brings the real ones. The class attributes are defaults, which keeps
+    the making of a chunk cheap.
+    """
+
+    buffer: Buffer | None = None
+
+    def __init__(self, device: Device, dtype: DType, shape: tuple[int | None, ...] | None) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.shape = shape
+
+    def allocate(self, shape: tuple[int, ...]) -> Buffer:
+        """Return memory for a writer that fills all of it, and then sets `buffer`."""
+        return pool_of(self.device).allocate(shape, self.dtype)
+
+    def adopt(self, buffer: Buffer) -> None:
+        """Take over a buffer that NumPy allocated and that nobody else holds."""
+        self.buffer = pool_of(self.device).adopt(buffer)
+
+    def materialize(self, *, clear: bool = True) -> Buffer:
+        """Return the buffer. One that was never written holds zeros, so results are repeatable."""
+        buffer = self.buffer
+        if buffer is None:
+            shape: Any = self.shape
+            fresh = self.allocate(shape)
+            if clear:
+                fresh.fill(0)
+            buffer = self.__dict__.setdefault("buffer", fresh)
+        return buffer
