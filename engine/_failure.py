@@ -9,7 +9,7 @@ from typing import NoReturn
 from ndflow.engine._site import Site, describe
 
 # A program that never looks at its failures must not grow with them.
-_MAX_UNSEEN = 1000
+MOST_UNSEEN = 1000
 
 
 class Cancelled(Exception):
@@ -44,27 +44,24 @@ class Failure:
 
 
 # Oldest first. Only single dict operations touch it, so it needs no lock.
-unseen: dict[Failure, None] = {}
+unseen: dict[Failure, bool] = {}
 
 
 def remember(failure: Failure) -> None:
     """Keep a failure until somebody reads it, waits for everything, or exits."""
     failure.escaped = True
     if not failure.seen:
-        unseen[failure] = None
+        unseen[failure] = True
 
 
-def take_unseen() -> list[BaseException]:
-    return [failure.observe() for failure in list(unseen) if not failure.seen]
+def take_unseen(keep: int = 0) -> list[BaseException]:
+    """Return the oldest failures that nobody has read, all but `keep`. They now count as seen."""
+    oldest = list(unseen)[: len(unseen) - keep] if len(unseen) > keep else []
+    # Popping is the claim, in case another thread is taking them too.
+    return [failure.observe() for failure in oldest if unseen.pop(failure, False)]
 
 
-def report_unseen(*, overflow_only: bool = False) -> None:
-    """Print the failures that nobody has read: all, or those that no longer fit."""
-    excess = len(unseen) - (_MAX_UNSEEN if overflow_only else 0)
-    if excess <= 0:
-        return
-    for failure in list(unseen)[:excess]:
-        was_seen, error = failure.seen, failure.observe()
-        if not was_seen:
-            print("ndflow: an operation failed, and nobody read its result:", file=sys.stderr)
-            traceback.print_exception(error)
+def report_unseen(keep: int = 0) -> None:
+    for error in take_unseen(keep):
+        print("ndflow: an operation failed, and nobody read its result:", file=sys.stderr)
+        traceback.print_exception(error)

@@ -70,8 +70,8 @@ class Recorder:
         # is drawn whether or not it caused a wait.
         self._history: dict[Variable, Ledger[Event]] = {}
 
-    def add(self, operation: Operation, event: Event | None = None) -> Event:
-        event = event or Event(operation)
+    def add(self, operation: Operation) -> Event:
+        event = Event(operation)
         claims = [
             (self._history.setdefault(access.variable, Ledger()), access.box, writing)
             for accesses, writing in ((operation.reads, False), (operation.writes, True))
@@ -89,13 +89,12 @@ class Recorder:
             events.append(event)
         return event
 
-    def begin_inline(self, operation: Operation) -> Event:
-        event = Event(operation)
-        event.inline = True
+    def add_inline(self, operation: Operation, started: int) -> None:
+        """Record an operation that this thread has just run without pushing it."""
+        ended = perf_counter_ns()
+        event = self.add(operation)
         event.begin()
-        return event
-
-    def end_inline(self, operation: Operation, event: Event) -> None:
-        event.end()
         event.finish(None)
-        self.add(operation, event)
+        event.inline = True
+        event.pushed = event.started = started
+        event.ended = event.finished = ended

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import Context
 
-from ndflow.engine._failure import Cancelled, Failure, remember, report_unseen
+from ndflow.engine._failure import MOST_UNSEEN, Cancelled, Failure, remember, report_unseen
 from ndflow.engine._operation import (
     FINISHED,
     NEW,
@@ -39,10 +39,12 @@ class Scheduler:
         self.lock = threading.Lock()
         self.pending: dict[Operation, None] = {}
         self.recorder: Recorder | None = None
-        # Whether a small, ready operation may run under the lock with no `Operation` at all.
+        # Whether a small, ready operation may run inline with no `Operation` to show for it.
         self.allows_shortcut = not settings.serial
         # Pushes the work that a higher layer is holding back in order to fuse it.
         self.release_held: Callable[[], None] = lambda: None
+        # Every operation starts with these context variables. Only enter it under the lock.
+        self.context = Context()
         # Set at exit: operations that could go on for ever must stop.
         self.closing = False
         self._queues: dict[Hashable, ReadyQueue] = {}
@@ -69,35 +71,6 @@ class Scheduler:
                 scope.watchers[operation] = condition
                 return
         self.push(operation)
-
-    def run_inline(self, operation: Operation, function: Callable[[], object]) -> bool:
-        """Run `function` here and now in place of `operation`, if nothing stands in its way.
-
-        On False the caller pushes the operation. That is also how an error takes the usual
-        path, so `function` must change nothing when it raises.
-        """
-        with self.lock:
-            if not self.is_clear(operation.reads, operation.writes):
-                return False
-            event = self.recorder.begin_inline(operation) if self.recorder else None
-            try:
-                function()
-            except Exception:
-                return False
-            if event and self.recorder:
-                self.recorder.end_inline(operation, event)
-        return True
-
-    def is_clear(self, reads: Sequence[Access], writes: Sequence[Access] = ()) -> bool:
-        """Tell whether the accesses would meet no conflict and no failure. Needs the lock."""
-        for accesses, writing in (reads, False), (writes, True):
-            for access in accesses:
-                variable = access.variable
-                if variable.stains or (
-                    variable.ledger and variable.ledger.conflicts(access.box, writing=writing)
-                ):
-                    return False
-        return True
 
     def conflicts(self, accesses: Sequence[Access], *, writing: bool) -> list[Operation]:
         """Return the operations that a read or a write of `accesses` would now wait for."""
@@ -219,8 +192,8 @@ class Scheduler:
         done = None
         if failure is None:
             done = _Done(self, operation) if operation.asynchronous else None
-            # A fresh context: no mode leaks from one operation to the next.
-            failure = Context().run(_call, operation, done)
+            # A context of its own: no mode leaks from one operation to the next.
+            failure = self.context.copy().run(_call, operation, done)
         operation.function = None
         if operation.event:
             operation.event.end()
@@ -233,6 +206,8 @@ class Scheduler:
         self, operation: Operation, failure: Failure | None, queue: ReadyQueue | None = None
     ) -> Operation | None:
         """End an operation. A worker passes its `queue` to get a successor to run next."""
+        if failure:
+            report_unseen(keep=MOST_UNSEEN - 1)
         errands: list[Operation] = []
         with self.lock:
             if operation.state == FINISHED:  # It was failed by a fork.
@@ -240,8 +215,6 @@ class Scheduler:
             successor = self._retire(operation, failure, errands, queue)
         if errands:
             self._run_errands(errands)
-        if failure:
-            report_unseen(overflow_only=True)
         return successor
 
     def _retire(
@@ -251,7 +224,8 @@ class Scheduler:
         errands: list[Operation],
         queue: ReadyQueue | None,
     ) -> Operation | None:
-        _record_writes(operation, failure)
+        for access in operation.writes:
+            record_write(access, failure)
         for variable, box in operation.claims:
             variable.ledger.remove(operation, box)
         if operation.event:
@@ -297,11 +271,6 @@ class Scheduler:
             for watcher in [watcher for watcher, holds in scope.watchers.items() if holds()]:
                 del scope.watchers[watcher]
                 self._link(watcher, (), errands)
-
-
-def _record_writes(operation: Operation, failure: Failure | None) -> None:
-    for access in operation.writes:
-        record_write(access, failure)
 
 
 def _call(operation: Operation, done: _Done | None) -> Failure | None:

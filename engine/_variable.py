@@ -56,6 +56,10 @@ class Variable:
     def variable(self) -> Variable:
         return self
 
+    def is_free(self, writing: bool) -> bool:
+        """Tell whether a read or a write of all of it would meet no conflict and no failure."""
+        return not (self.stains or (self.ledger and self.ledger.conflicts(None, writing=writing)))
+
     def elements(self) -> int:
         return EVERYTHING
 

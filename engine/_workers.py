@@ -52,7 +52,8 @@ class ReadyQueue:
         return bool(self._heap) and -self._heap[0][0] > operation.priority
 
     def put(self, operation: Operation) -> None:
-        heapq.heappush(self._heap, (-operation.priority, operation.age, operation))
+        priority = 0 if settings.serial else operation.priority
+        heapq.heappush(self._heap, (-priority, operation.age, operation))
         self._rouse()
 
     @contextmanager

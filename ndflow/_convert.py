@@ -15,6 +15,7 @@ from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families.elementwise import ASTYPE, convert_into
 from ndflow.ops.families.indexing import ASSIGN, Fit
 from ndflow.ops.families.ordering import STACK
+from ndflow.ops.shapes import as_integer
 from ndflow.ops.values import Type, Value
 from ndflow.ops.view import View
 from ndflow.storage.device import Device, choose_device
@@ -54,8 +55,11 @@ def to_value(item: ArrayLike, device: Device | None = None) -> Value:
 
 
 def to_values(items: Sequence[ArrayLike]) -> list[Value]:
-    device = device_of(items)
-    return [to_value(item, device) for item in items]
+    """Return the values of arrays. Host data goes to the device of the arrays among them."""
+    return [
+        item._value if isinstance(item, Handle) else upload(item, None, device_of(items))
+        for item in items
+    ]
 
 
 def to_operands(items: Sequence[ArrayLike]) -> list[Operand]:
@@ -127,5 +131,8 @@ def to_shape(shape: ShapeLike) -> tuple[int | Value, ...]:
 
 
 def to_axes(axes: Any) -> Any:
-    """Copy a list of axes, because an op looks at its attributes again when it runs."""
-    return tuple(axes) if isinstance(axes, list | range | np.ndarray) else axes
+    """Return an `axis` argument as an attribute: None, one axis, or a tuple of them."""
+    if axes is None or type(axes) is int:
+        return axes
+    several = isinstance(axes, Sequence) or (isinstance(axes, np.ndarray) and axes.ndim > 0)
+    return tuple(as_integer(axis, "axis") for axis in axes) if several else as_integer(axes, "axis")

@@ -19,6 +19,7 @@ from ndflow._convert import (
 from ndflow.ops import dispatch
 from ndflow.ops.families.indexing import ASSIGN, GATHER, INDEX, SCATTER, Indices, Key, Mask
 from ndflow.ops.families.masks import BOOLEAN_MASK
+from ndflow.ops.registry import Slice
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.ops.view import View
 from ndflow.storage.device import Device
@@ -102,10 +103,10 @@ def _parse(index: Any, device: Device) -> tuple[Key, list[Value]]:
     return tuple(key), arrays
 
 
-def _parse_slice(entry: slice) -> slice:
+def _parse_slice(entry: slice) -> Slice:
     parts = entry.start, entry.stop, entry.step
     try:
-        return slice(*(None if part is None else to_integer(part) for part in parts))
+        return Slice(*(None if part is None else to_integer(part) for part in parts))
     except TypeError:
         raise TypeError(f"index: slice indices must be integers or None, got {entry}") from None
 

@@ -11,7 +11,7 @@ from ndflow._convert import NUMBER_TYPES, ArrayLike, Handle, store, to_operands,
 from ndflow.ops import dispatch
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.products import MATMUL
-from ndflow.ops.shortcut import try_ufunc
+from ndflow.ops.inline import try_ufunc
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 
 Array = TypeVar("Array", bound="Operators")

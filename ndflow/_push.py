@@ -85,7 +85,7 @@ def _push(
     def run(*done: Any) -> None:
         buffers = [read_only(view.buffer()) for view in read_views]
         buffers += [view.buffer() for view in write_views]
-        with place, np.errstate(all="ignore"):
+        with place:
             fn(*buffers, *done)
 
     read = read_variables + reads_of(read_views)

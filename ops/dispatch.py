@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ndflow.engine._site import user_site
 from ndflow.ops import capture, eager
+from ndflow.ops.capture import Placeholder
 from ndflow.ops.families.creation import CONVERT_NUMBER, EXTENT
 from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import (
     Attributes,
     Call,
@@ -50,8 +51,8 @@ def apply(
     if recording is None:
         results = [*eager.compute(call, as_views(inputs), device)]
     else:
-        types = eager.result_types(call, inputs, device)
-        results = [*recording.record(call, list(map(recording.read, inputs)), types)]
+        types = plan_for(call, inputs, device).types
+        results = [*recording.record(call.located(), list(map(recording.read, inputs)), types)]
     if op.returns_scalar and results[0].shape == ():
         results[0].kind = Kind.SCALAR
     return results
@@ -100,8 +101,8 @@ def write(op: WriteOp, target: Value, inputs: Sequence[Value], attributes: Attri
         first, *others = as_views([target, *inputs])
         eager.write(call, first, others)
     else:
-        eager.result_types(call, [target, *inputs], target.device)
-        recording.record_write(call, target, inputs)
+        plan_for(call, [target, *inputs], target.device)
+        recording.record_write(call.located(), target, inputs)
 
 
 def check_writable(target: Value) -> None:
@@ -149,8 +150,7 @@ def as_dtype(name: str, operand: Operand, dtype: DType, device: Device) -> Value
     """Convert a Python number, or a placeholder for one. An array is left as it is."""
     if not isinstance(operand, Value):
         try:
-            with np.errstate(all="ignore"):
-                return constant(operand, dtype, device)
+            return constant(operand, dtype, device)
         except (OverflowError, TypeError, ValueError) as error:
             raise named(error, name) from None
     if operand.kind is Kind.WEAK and (operand.dtype != dtype or operand.device is not device):
@@ -160,24 +160,23 @@ def as_dtype(name: str, operand: Operand, dtype: DType, device: Device) -> Value
 
 def common_device(name: str, values: Sequence[Value]) -> Device:
     """Return the one device of `values`. Placeholders for Python numbers fit any."""
-    placed = [value.device for value in values if value.kind is not Kind.WEAK]
-    if not placed:
-        return values[0].device if values else choose_device(None)
-    for device in placed:
-        if device is not placed[0]:
-            raise ValueError(
-                f"{name}: the arrays are on different devices, {placed[0]} and {device}; "
-                f"move one with x.to_device(nd.{placed[0]})"
-            )
-    return placed[0]
+    common = None
+    for value in values:
+        if value.device is not common and value.kind is not Kind.WEAK:
+            if common is not None:
+                raise ValueError(
+                    f"{name}: the arrays are on different devices, {common} and {value.device}; "
+                    f"move one with x.to_device(nd.{common})"
+                )
+            common = value.device
+    return common or (values[0].device if values else choose_device(None))
 
 
-def as_views(values: Sequence[Value]) -> list[View]:
+def as_views(values: list[Value]) -> list[View]:
     """Check that no placeholder is among values that are used outside a capture."""
-    views = [value for value in values if isinstance(value, View)]
-    if len(views) < len(values):
+    if Placeholder in map(type, values):
         raise capture.escaped()
-    return views
+    return values  # type: ignore[return-value]
 
 
 def _for_comparison(operand: Operand, dtype: DType, device: Device) -> Value:
@@ -193,6 +192,8 @@ def _for_comparison(operand: Operand, dtype: DType, device: Device) -> Value:
 def _call(op: Op, attributes: Attributes | None) -> tuple[Call, list[Value]]:
     """Make the call, turning arrays that stand for integers into its late inputs."""
     late: list[Value] = []
+    if not (attributes and op.takes_late):
+        return Call(op, attributes or {}), late
 
     def extract(item: Any) -> Any:
         if not isinstance(item, Value):
@@ -205,6 +206,5 @@ def _call(op: Op, attributes: Attributes | None) -> tuple[Call, list[Value]]:
         late.append(item)
         return Late(len(late) - 1)
 
-    if attributes and op.takes_late:
-        attributes = {name: substitute(item, extract) for name, item in attributes.items()}
-    return Call(op, attributes or {}, user_site(), len(late)), late
+    attributes = {name: substitute(item, extract) for name, item in attributes.items()}
+    return Call(op, attributes, None, len(late)), late

@@ -27,17 +27,10 @@ from ndflow.engine._operation import NEW, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.ops import tasks
-from ndflow.ops.families.elementwise import ASTYPE
-from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.native import launch
-from ndflow.ops.registry import Call
-from ndflow.ops.shapes import is_fixed, size_of
+from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.view import TrackedChunk, View, reads_of
-
-# Results this large always come from native code, fused or alone, so that their bits do not
-# depend on where a run of calls happened to be cut.
-NATIVE_ELEMENTS = 1 << 16
 
 _MOST_HELD = 64
 _IDLE_SECONDS = 0.001
@@ -48,16 +41,16 @@ _MOST_RECOMPUTED = 8
 class Held:
     """A call that has been made but not yet pushed."""
 
-    def __init__(self, call: Call, result: View, *, writes: bool) -> None:
-        self.call = call
+    def __init__(self, call: Call, result: View) -> None:
+        self.call = launch.as_elementwise(call, result.dtype)
         self.type = result.type
         self.chunk = weakref.ref(result.chunk)
-        self.writes = writes
+        self.writes = isinstance(call.op, WriteOp)
         # The view that the result is stored in, once it is known to be needed.
-        self.stored = result if writes else None
+        self.stored = result if self.writes else None
         self.inputs: list[View | Held] = []
         # Made now, to take the caller's scope and place in the program.
-        self.operation = Operation(call.op.name, call.site, result.device, None)
+        self.operation = Operation(call.op.name, call.where, result.device, None)
 
     def held_inputs(self) -> list[Held]:
         return [source for source in self.inputs if isinstance(source, Held)]
@@ -67,28 +60,10 @@ _lock = threading.Lock()
 _held: list[Held] = []
 
 
-def _as_elementwise(call: Call, result: View) -> Call:
-    """To a kernel, an assignment is a conversion whose output is the target."""
-    return Call(ASTYPE, {"dtype": result.dtype}, call.site) if call.op is ASSIGN else call
-
-
-def accepts(call: Call, inputs: Sequence[View], result: View) -> bool:
-    """Tell whether a call runs as native code. Only its op, shapes and dtypes decide."""
-    shape = result.shape
-    if (size_of(shape) or 0) < NATIVE_ELEMENTS or not settings.native or call.late:
-        return False
-    assert shape is not None
-    if not all(is_fixed(view.shape) and len(view.shape) <= len(shape) for view in inputs):
-        return False
-    dtypes = [view.dtype for view in inputs]
-    return launch.supports(_as_elementwise(call, result), dtypes, result.dtype)
-
-
 def hold(call: Call, inputs: Sequence[View], result: View) -> None:
-    """Take a call that `accepts` agreed to. `result` is its new output, or a write's target."""
+    """Take a call whose plan is native. `result` is its new output, or a write's target."""
     hold_back()
-    held = Held(_as_elementwise(call, result), result, writes=call.op is ASSIGN)
-    held.operation.name = call.op.name
+    held = Held(call, result)
     with _lock:
         last = _held[-1] if _held else None
         if last and (
@@ -162,7 +137,7 @@ def _push_kernel(root: Held, output: View) -> None:
     operation = root.operation
     if len(ordered) > 1:
         operation.name = f"fused({', '.join(held.operation.name for held in ordered)})"
-    operation.function = partial(tasks.quiet.copy().run, _run_kernel, graph, inputs, output)
+    operation.function = partial(_run_kernel, graph, inputs, output)
     operation.reads = reads_of(inputs) + output.prerequisites()
     operation.writes = [output]
     tasks.push(operation, inputs)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import attrs
 from numpy.exceptions import AxisError
 
-from ndflow.engine._site import Site
+from ndflow.engine._site import Site, user_site
 from ndflow.ops.inference import DENSE, Known, Rule, default_storage, dynamic_shape, same_type
 from ndflow.ops.shapes import FixedShape, Shape
 from ndflow.storage.layout import Layout
@@ -52,6 +52,8 @@ class Op:
     is_random: bool = False
     # The kernel looks only at its input's shape, so it does not wait for the contents.
     shape_only: bool = False
+    # A user's op: it may take any time, so it never runs inline, and its results are checked.
+    is_opaque: bool = False
     # Roughly how many elements the kernel handles, from the input and the known output shapes.
     work: Callable[[Sequence[FixedShape], Sequence[FixedShape]], float] = largest_size
     # For an op that touches only some elements of its first input: a function, with the
@@ -100,13 +102,19 @@ class Late:
         return "None"
 
 
+class Slice(NamedTuple):
+    """In an attribute, a slice. Attributes must hash, and before Python 3.12 a slice does not."""
+
+    start: Any = None
+    stop: Any = None
+    step: Any = None
+
+
 def substitute(item: Any, replace: Callable[[Any], Any]) -> Any:
     """Apply `replace` to an attribute, looking inside tuples and slices."""
     if type(item) is tuple:
         return tuple([substitute(part, replace) for part in item])
-    if type(item) is slice:
-        return slice(replace(item.start), replace(item.stop), replace(item.step))
-    return replace(item)
+    return Slice._make(map(replace, item)) if type(item) is Slice else replace(item)
 
 
 def known_extent(extent: int | Late) -> int | None:
@@ -116,21 +124,28 @@ def known_extent(extent: int | Late) -> int | None:
 class Call(NamedTuple):
     op: Op
     attributes: Attributes
-    site: Site
+    # Finding the user's line takes as long as a small op, so it is left out while that line is
+    # still running. A call that is kept for later must be `located` first.
+    site: Site | None = None
     late: int = 0  # how many of the inputs are late integers
 
-    def bind(self, buffers: Sequence[Buffer]) -> tuple[Call, Sequence[Buffer]]:
+    @property
+    def where(self) -> Site:
+        return self.site or user_site()
+
+    def located(self) -> Call:
+        return Call(self.op, self.attributes, self.where, self.late)
+
+    def bind(self, late_inputs: Sequence[Buffer]) -> Call:
         """Move the values of the late inputs into the attributes."""
         if not self.late:
-            return self, buffers
-        split = len(buffers) - self.late
-        values = [buffer.item() for buffer in buffers[split:]]
+            return self
 
         def fill(item: Any) -> Any:
-            return values[item.number] if isinstance(item, Late) else item
+            return late_inputs[item.number].item() if isinstance(item, Late) else item
 
         attributes = {name: substitute(item, fill) for name, item in self.attributes.items()}
-        return Call(self.op, attributes, self.site), buffers[:split]
+        return Call(self.op, attributes, self.site)
 
     def shapes(self, inputs: list[Shape]) -> list[Shape]:
         return self._infer(self.op.infer_shape, inputs)

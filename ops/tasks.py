@@ -1,100 +1,85 @@
-"""Running one call's NumPy kernel on real memory, on a worker or inline."""
+"""Running one call's NumPy kernel on real memory."""
 
 from __future__ import annotations
 
-import contextvars
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._variable import Access
+from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
-from ndflow.ops.shapes import compatible, is_fixed
+from ndflow.ops.shapes import Shape, compatible
 from ndflow.ops.view import Selection, View, creations_of, reads_of
 from ndflow.storage.pool import Buffer
 
-# Up to this much work runs in the caller: handing it to a worker would take longer.
-INLINE_WORK = 8192
-
-# NumPy keeps its floating-point error modes in a context variable, and entering a ready-made
-# context costs a twentieth of `np.errstate`. One thread at a time may be inside it, so use it
-# under the scheduler's lock, or use a copy.
-quiet = contextvars.Context()
-quiet.run(np.seterr, all="ignore")
-
-
-class _TooLarge(Exception):
-    """The work is more than may run inline."""
+# Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
+# variable, and entering a ready-made context costs a twentieth of `np.errstate`.
+scheduler.context.run(np.seterr, all="ignore")
 
 
 class Task:
     """A call with its inputs and its new outputs. A write op has no outputs."""
 
-    __slots__ = ("call", "inputs", "outputs")
+    __slots__ = ("call", "inputs", "outputs", "plan")
 
-    def __init__(self, call: Call, inputs: Sequence[View], outputs: Sequence[View] = ()) -> None:
+    def __init__(
+        self, call: Call, plan: Plan, inputs: Sequence[View], outputs: Sequence[View]
+    ) -> None:
         self.call = call
+        self.plan = plan
         self.inputs = inputs
         self.outputs = outputs
 
-    def accesses(self) -> tuple[list[Access], list[Access]]:
-        """Return what the task reads and what it writes."""
+    def operation(self) -> Operation:
+        """Return the engine operation that runs this task."""
         op = self.call.op
-        if not self.inputs:
-            return [], creations_of(self.outputs)
-        first = self.inputs[0]
-        reads = reads_of(self.inputs[1:]) + first.prerequisites()
-        touched = self._selection() if op.selects else first
-        if isinstance(op, WriteOp):
-            return reads, [touched]
-        return reads if op.shape_only else [touched, *reads], creations_of(self.outputs)
+        reads, writes = reads_of(self.inputs[1:]), creations_of(self.outputs)
+        if self.inputs:
+            first = self.inputs[0]
+            reads[:0] = first.prerequisites()
+            touched: Access = self._selection() if op.selects else first
+            if isinstance(op, WriteOp):
+                writes.append(touched)
+            elif not op.shape_only:
+                reads.insert(0, touched)
+        return Operation(
+            op.name, self.call.where, self.plan.types[0].device, self.run, reads, writes
+        )
 
-    def run(self) -> None:
-        quiet.copy().run(self._run, math.inf)
-
-    def run_if_small(self) -> None:
-        """Run, or raise without having changed anything. Needs the scheduler's lock."""
-        for view in self.inputs:
-            if view.chunk.buffer is None and view.element_count() > INLINE_WORK:
-                raise _TooLarge
-        quiet.run(self._run, INLINE_WORK)
-
-    def _run(self, most_work: float) -> None:
-        call, op = self.call, self.call.op
-        shapes = [view.shape for view in self.outputs]
-        buffers: Sequence[Buffer] = [view.buffer() for view in self.inputs]
-        if call.late or not all(is_fixed(view.shape) for view in self.inputs):
+    def run(self, most_work: float = math.inf) -> bool:
+        """Run the kernel, unless it turns out to be more work than `most_work`."""
+        call, plan, inputs = self.call, self.plan, self.inputs
+        if not plan.is_final:
             # Finish the inference, and its checks, now that nothing is unknown.
-            call, buffers = call.bind(buffers)
-            shapes = call.shapes([buffer.shape for buffer in buffers])
-        fixed = [shape for shape in shapes if is_fixed(shape)]
-        if op.work([buffer.shape for buffer in buffers], fixed) > most_work:
-            raise _TooLarge
+            split = len(inputs) - call.late
+            call = call.bind([view.buffer() for view in inputs[split:]])
+            inputs = [view.settled() for view in inputs[:split]]
+            plan = plan_for(call, inputs, plan.types[0].device)
+            if plan.work > most_work:
+                return False
+        op = call.op
+        buffers = list(map(View.buffer, inputs))
         if op.fills_out:
             chunk = self.outputs[0].chunk
-            out = chunk.allocate(fixed[0])
+            shape: Any = plan.types[0].shape
+            out = chunk.allocate(shape)
             op.kernel(*buffers, out=out, **call.attributes)
             chunk.buffer = out
-            return
+            return True
         returned = op.kernel(*buffers, **call.attributes)
         results = returned if isinstance(returned, tuple) else (returned,)
-        for view, shape, result in zip(self.outputs, shapes, results, strict=False):
+        for view, type, result in zip(self.outputs, plan.types, results, strict=False):
             result = np.asarray(result, order="C")
-            if result.dtype != view.dtype:
-                raise TypeError(
-                    f"{op.name} returned {result.dtype} where {view.dtype} was inferred; "
-                    "convert the result, or give the op an infer_dtype rule that matches it"
-                )
-            if not (compatible(shape, result.shape) and compatible(view.shape, result.shape)):
-                raise ValueError(
-                    f"{op.name} returned shape {result.shape} where its infer_shape rule gave "
-                    f"{view.shape if compatible(shape, result.shape) else shape}"
-                )
-            shared = result.base is not None or any(result is buffer for buffer in buffers)
+            if op.is_opaque:
+                _check_result(op.name, result, view, type.shape)
+            shared = result.base is not None or id(result) in map(id, buffers)
             view.chunk.adopt(result.copy() if shared else result)
+        return True
 
     def _selection(self) -> Selection:
         call, selects = self.call, self.call.op.selects
@@ -104,10 +89,22 @@ class Task:
             del indices[0]  # the value written
 
         def select(positions: Buffer) -> Buffer:
-            bound, buffers = call.bind([view.buffer() for view in indices])
-            return selects(positions, *buffers, **bound.attributes)
+            buffers = [view.buffer() for view in indices]
+            split = len(buffers) - call.late
+            return selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
 
         return Selection(first, select, indices)
+
+
+def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> None:
+    if result.dtype != view.dtype:
+        raise TypeError(
+            f"{name} returned {result.dtype} where {view.dtype} was inferred; "
+            "convert the result, or give the op an infer_dtype rule that matches it"
+        )
+    for shape in final_shape, view.shape:
+        if not compatible(shape, result.shape):
+            raise ValueError(f"{name} returned shape {result.shape}, but infer_shape gave {shape}")
 
 
 def push(operation: Operation, views: Iterable[View]) -> None:

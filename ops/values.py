@@ -8,14 +8,15 @@ never changes once it is in use, so threads share it freely.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ndflow.ops.registry import Call, ViewOp
-from ndflow.ops.shapes import Shape, is_fixed
+from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.storage.device import Device
 from ndflow.storage.layout import Layout
-from ndflow.storage.pool import DType
+from ndflow.storage.pool import Buffer, DType
 
 Item = TypeVar("Item")
 
@@ -50,6 +51,7 @@ class Value:
     layout: Layout | None = None
     steps: tuple[Step, ...] = ()
     operands: tuple[Value, ...] = ()  # the late inputs of all the steps, in order
+    small_buffer: Buffer | None = None  # a note of the inline path's, on a whole, small view
 
     @property
     def dtype(self) -> DType:
@@ -77,7 +79,7 @@ class Value:
 
     def clone(self) -> Self:
         other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__)
+        other.__dict__.update(self.__dict__, small_buffer=None)
         return other
 
     def with_kind(self, kind: Kind) -> Self:
@@ -89,21 +91,29 @@ class Value:
         """Apply a view op. None means that this takes a contiguous copy first."""
         op = call.op
         assert isinstance(op, ViewOp)
-        (shape,) = call.shapes([self.shape, *[operand.shape for operand in operands]])
         derived = self.clone()
-        derived.shape = shape
         if op.read_only:
             derived.kind = Kind.READ_ONLY
         if self.steps or operands or not is_fixed(self.shape):
-            derived.steps = (*self.steps, Step(call, shape))
+            (derived.shape,) = call.shapes([self.shape, *[value.shape for value in operands]])
+            derived.steps = (*self.steps, Step(call.located(), derived.shape))
             derived.operands = (*self.operands, *operands)
             return None if op.reshapes and not self.is_contiguous() else derived
-        layout = op.kernel(self.layout or Layout.contiguous(self.shape), shape, **call.attributes)
+        layout = _derive_layout(op, self.shape, self.layout, **call.attributes)
         if layout is None:
             return None
-        whole = shape == self.base_shape() and layout.offset == 0 and layout.is_contiguous()
+        derived.shape = layout.shape
+        whole = layout.shape == self.base_shape() and layout.offset == 0 and layout.is_contiguous()
         derived.layout = None if whole else layout
         return derived
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _derive_layout(
+    op: ViewOp, source: FixedShape, layout: Layout | None, /, **attributes: Any
+) -> Layout | None:
+    (result,) = Call(op, attributes).shapes([source])
+    return op.kernel(layout or Layout.contiguous(source), result, **attributes)
 
 
 def with_operands(

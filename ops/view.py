@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ndflow.engine._ledger import Box
+from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import describe
 from ndflow.engine._variable import EVERYTHING, Access, Variable, failure_in
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
@@ -93,10 +94,10 @@ class View(Value):
         view.kind = self.kind
         for step, operands in with_operands(self.steps, self.operands):
             try:
-                call, _ = step.call.bind([operand.buffer() for operand in operands])
+                call = step.call.bind([operand.buffer() for operand in operands])
                 derived = view.derive(call)
             except Exception as error:
-                error.add_note(f"ndflow: raised by {describe(step.call.op.name, step.call.site)}")
+                error.add_note(f"ndflow: raised by {describe(step.call.op.name, step.call.where)}")
                 raise
             assert derived is not None
             view = derived
@@ -104,7 +105,9 @@ class View(Value):
 
     def buffer(self) -> Buffer:
         layout = self.settled().layout if self.steps else self.layout
-        buffer = self.chunk.materialize()
+        buffer = self.chunk.buffer
+        if buffer is None:
+            buffer = self.chunk.materialize()
         return buffer if layout is None else layout.window(buffer)
 
     def buffer_to_overwrite(self) -> Buffer:
@@ -197,4 +200,5 @@ def creations_of(views: Sequence[View]) -> list[Access]:
 
 
 def constant(value: Any, dtype: DType | None, device: Device) -> View:
-    return View.of(np.array(value, dtype), device)
+    """Return a number as a 0-d array. Like any op, it overflows to infinity without a warning."""
+    return View.of(scheduler.context.copy().run(np.array, value, dtype), device)

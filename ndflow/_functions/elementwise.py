@@ -12,7 +12,7 @@ from ndflow._functions.selection import nonzero
 from ndflow._ndarray import NDArray, apply_ufunc, compute, deliver, wrap
 from ndflow.ops import dispatch
 from ndflow.ops.families.elementwise import ROUND, WHERE
-from ndflow.ops.shortcut import try_ufunc
+from ndflow.ops.inline import try_ufunc
 
 
 class _Unary(Protocol):

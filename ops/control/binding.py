@@ -96,7 +96,7 @@ class Binding:
             view = View(chunk, layout.shape if layout else chunk.shape)
             view.layout = layout
             (writes if is_written else reads).append(view)
-        return Driver(call, [*dispatch.as_views(operands), *closures]).push(reads, writes)
+        return Driver(call, [*dispatch.as_views([*operands]), *closures]).push(reads, writes)
 
     def _add(self, call: Call, operands: Sequence[Value], outer: Capture) -> Sequence[Value]:
         _merge(outer.footprints, self._footprints)

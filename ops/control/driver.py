@@ -83,7 +83,7 @@ class Driver:
         self._device = self._inputs[0].device
         self._operation = Operation(
             self.call.op.name,
-            self.call.site,
+            self.call.where,
             self._device,
             self._start,
             [*sources, *reads],
@@ -106,7 +106,7 @@ class Driver:
             try:
                 outputs = _start_node(node, [slots[slot] for slot in node.inputs], graph, path)
             except Exception as error:
-                self._fail(Failure(error, node.call.op.name, node.call.site))
+                self._fail(Failure(error, node.call.op.name, node.call.where))
                 raise _Failed from None
             slots.update(zip(node.outputs, outputs, strict=True))
             for slot in expired:
@@ -119,7 +119,7 @@ class Driver:
         op, attributes = (
             (COPY, {}) if type.dtype == view.dtype else (CONVERT_NUMBER, {"dtype": type.dtype})
         )
-        return eager.compute(Call(op, attributes, self.call.site), [view], type.device)[0]
+        return eager.compute(Call(op, attributes, self.call.where), [view], type.device)[0]
 
     def settle(self, view: View) -> Steps[View]:
         """Wait until the shape of a view is known."""
@@ -159,12 +159,14 @@ class Driver:
         if pause is not None:
             name = f"{self.call.op.name} (resumed)"
             pause(
-                Operation(name, self.call.site, self._device, self._resume, sources=(), owned=False)
+                Operation(
+                    name, self.call.where, self._device, self._resume, sources=(), owned=False
+                )
             )
             return
         failure = self._scope.failure
-        if failure and not failure.escaped and failure.site != self.call.site:
-            failure.error.add_note(f"ndflow: inside {describe(self.call.op.name, self.call.site)}")
+        if failure and not failure.escaped and failure.site != self.call.where:
+            failure.error.add_note(f"ndflow: inside {describe(self.call.op.name, self.call.where)}")
         self._inputs = self._results = []
         self._done(failure)
 
@@ -175,7 +177,7 @@ class Driver:
         except _Failed:
             pass
         except Exception as error:
-            self._fail(Failure(error, self.call.op.name, self.call.site))
+            self._fail(Failure(error, self.call.op.name, self.call.where))
         fusion.release()
         if self._scope.pending:
             yield self._until_pending(0)
@@ -203,15 +205,13 @@ class Driver:
 
     def _wait_for(self, accesses: Sequence[Access]) -> Steps[None]:
         fusion.release()
-        with scheduler.lock:
-            if scheduler.is_clear(accesses):
-                return
 
         def pause(resumption: Operation) -> None:
             resumption.reads = accesses
             scheduler.push(resumption)
 
-        yield pause
+        if scheduler.conflicts(accesses, writing=False):
+            yield pause
         if failure := failure_in(accesses):
             self._fail(failure)
             raise _Failed

@@ -11,7 +11,7 @@ from ndflow.ops import eager
 from ndflow.ops.control.driver import ControlOp, Driver, Steps
 from ndflow.ops.families.indexing import ASSIGN, INDEX
 from ndflow.ops.graph import Graph
-from ndflow.ops.registry import Call
+from ndflow.ops.registry import Call, Slice
 from ndflow.ops.shapes import Shape, compatible
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
@@ -82,13 +82,13 @@ class _Stack:
         elif self._count == self._capacity:
             self._capacity *= 2
             full, self._rows = self._rows, self._allocate()
-            self._store(self._rows, slice(self._count), full)
+            self._store(self._rows, Slice(stop=self._count), full)
         self._store(self._rows, self._count, row)
         self._count += 1
 
     def finish(self) -> View:
         if self._rows is not None:
-            return _index(self._driver, self._rows, slice(self._count))
+            return _index(self._driver, self._rows, Slice(stop=self._count))
         extents = self._type.shape or (0,)
         empty = np.empty([0, *(extent or 0 for extent in extents[1:])], self._type.dtype)
         return View.of(empty, self._type.device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -42,8 +41,7 @@ def define(
         _checked(infer_stype, "infer_stype", str, operator.eq, TypeError) or default_storage,
         gradient,
         num_outputs,
-        # Never inline: the function may take any time, and may itself use ndflow.
-        work=lambda inputs, outputs: math.inf,
+        is_opaque=True,
     )
 
 

@@ -1,7 +1,7 @@
 """Indexing, for reading and for writing.
 
-A `key` attribute is a NumPy index in which each array is replaced by an `Indices` or a `Mask`.
-The arrays themselves are the op's last inputs, in the same order.
+A `key` attribute is a NumPy index in which each slice is replaced by a `Slice`, and each array by
+an `Indices` or a `Mask`. The arrays themselves are the op's last inputs, in the same order.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from ndflow.ops.families.elementwise import convert_into
 from ndflow.ops.inference import forward, like_first
-from ndflow.ops.registry import Late, MaskError, Op, ViewOp, WriteOp
+from ndflow.ops.registry import Late, MaskError, Op, Slice, ViewOp, WriteOp
 from ndflow.ops.shapes import (
     Extents,
     FixedShape,
@@ -49,12 +49,12 @@ def _check_index(index: int, extent: int | None, axis: int) -> None:
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {extent}")
 
 
-def _slice_extent(entry: slice, extent: int | None) -> int | None:
+def _slice_extent(entry: Slice, extent: int | None) -> int | None:
     if entry.step == 0:
         raise ValueError("slice step cannot be zero")
-    if extent is None or Late in (type(entry.start), type(entry.stop), type(entry.step)):
+    if extent is None or Late in map(type, entry):
         return None
-    return len(range(extent)[entry])
+    return len(range(extent)[slice(*entry)])
 
 
 def _free_axes(key: Key, rank: int, mask_ranks: Sequence[int] = ()) -> int:
@@ -87,7 +87,7 @@ def _index_shape(source: Extents, *arrays: Extents, key: Key) -> Extents:
         elif entry is ...:
             kept += source[axis : axis + free]
             axis += free
-        elif type(entry) is slice:
+        elif type(entry) is Slice:
             kept.append(_slice_extent(entry, source[axis]))
             axis += 1
         elif type(entry) is Mask:
@@ -122,12 +122,14 @@ def _index_shape(source: Extents, *arrays: Extents, key: Key) -> Extents:
 def _sliced(layout: Layout, result: FixedShape, *, key: Key) -> Layout:
     place = key.index(...) if ... in key else len(key)
     everything = [slice(None)] * _free_axes(key, len(layout.shape))
+    key = _numpy_key(key, ())
     return layout.select([*key[:place], *everything, *key[place + 1 :]])
 
 
 def _numpy_key(key: Key, arrays: Sequence[Buffer]) -> Key:
     remaining = iter(arrays)
-    return tuple(next(remaining) if isinstance(entry, Indices | Mask) else entry for entry in key)
+    entries = (next(remaining) if type(entry) in (Indices, Mask) else entry for entry in key)
+    return tuple(slice(*entry) if type(entry) is Slice else entry for entry in entries)
 
 
 def _gather(source: Buffer, *arrays: Buffer, key: Key) -> Buffer:

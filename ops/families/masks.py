@@ -35,7 +35,7 @@ def _mask(data: Buffer, mask: Buffer, *, axis: int) -> Buffer:
     if data.flags.c_contiguous:
         return data.take(kept, axis)  # Faster than indexing, but would copy strided data whole.
     key: list[Any] = [slice(None)] * (axis % data.ndim)
-    return data[*key, kept]
+    return np.asarray(data[*key, kept])
 
 
 BOOLEAN_MASK = Op("boolean_mask", _mask, _mask_shape, like_first, selects=_mask)

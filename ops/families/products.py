@@ -65,7 +65,7 @@ def _matmul(left: Buffer, right: Buffer, *, out: Buffer) -> None:
     pieces = deque(_pieces(left, right, out))
 
     def work() -> None:
-        with np.errstate(all="ignore"), suppress(IndexError):  # until no piece is left
+        with suppress(IndexError):  # until no piece is left
             while True:
                 np.matmul(*pieces.popleft())
 

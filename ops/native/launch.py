@@ -10,10 +10,17 @@ import numpy as np
 
 from ndflow.engine._parallel import run_together
 from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
+from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.graph import Graph
 from ndflow.ops.native.program import Instruction, Program, Stride
 from ndflow.ops.registry import Call, ElementwiseOp
+from ndflow.ops.shapes import FixedShape, is_fixed
+from ndflow.ops.values import Type
 from ndflow.storage.pool import Buffer, DType
+
+# Results this large always come from native code, fused or alone, so that their bits do not
+# depend on where a run of calls happened to be cut.
+NATIVE_ELEMENTS = 1 << 16
 
 _DTYPES = frozenset(map(np.dtype, "?bhilqBHILQfd"))
 _VECTOR_BYTES = 64
@@ -22,10 +29,23 @@ _TILE_ELEMENTS = 1 << 15
 _TILES_PER_WORKER = 4
 
 
-def supports(call: Call, inputs: Sequence[DType], output: DType) -> bool:
-    """Tell whether a call has a native kernel for these dtypes."""
+def as_elementwise(call: Call, output: DType) -> Call:
+    """To a kernel, an assignment is a conversion whose output is the target."""
+    return Call(ASTYPE, {"dtype": output}) if call.op is ASSIGN else call
+
+
+def supports(
+    call: Call, shapes: Sequence[FixedShape], inputs: Sequence[DType], result: Type
+) -> bool:
+    """Tell whether a call runs as native code. Only its op, shapes and dtypes decide."""
+    shape, output, _ = result
+    if not is_fixed(shape) or math.prod(shape) < NATIVE_ELEMENTS:
+        return False
+    if call.op is ASSIGN:
+        inputs = inputs[1:]
+    call = as_elementwise(call, output)
     op = call.op
-    if not isinstance(op, ElementwiseOp) or op.lanes is None:
+    if not isinstance(op, ElementwiseOp) or op.lanes is None or max(map(len, shapes)) > len(shape):
         return False
     computed = op.promote(*inputs, **call.attributes)
     return (

@@ -86,9 +86,11 @@ def tanh(x: Lanes) -> Lanes:
     magnitude = _at_most(abs(x), form.tanh_limit)
     n, p = _split_exponential(magnitude + magnitude, form)
     scale = _power_of_two(n, x.dtype, form)
-    # (e - 1) / (e + 1) for e = exp(2|x|), with the 1 taken off before p is added, so that
-    # nothing cancels near zero.
-    return (scale.multiply_add(p, scale - 1) / scale.multiply_add(p, scale + 1)).call("copysign", x)
+    # For e = exp(2|x|), this is (e - 1) / (e + 1). The 1 is taken off before p is added, so that
+    # nothing cancels near zero. Above a half, 1 - 2 / (e + 1) has less rounding.
+    large = magnitude.compare(">", math.atanh(0.5))
+    ratio = large.select(2, scale.multiply_add(p, scale - 1)) / scale.multiply_add(p, scale + 1)
+    return large.select(x.constant(1) - ratio, ratio).call("copysign", x)
 
 
 def log(x: Lanes) -> Lanes:

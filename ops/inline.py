@@ -1,0 +1,132 @@
+"""The inline path: a small call whose inputs are ready runs at once, in the caller.
+
+Invariants:
+- The check and the kernel both happen under the scheduler's lock, so the call is as atomic as a
+  push. Its results are finished when they appear, and need no variable.
+- Anything unusual is declined with nothing changed, errors included. The caller then pushes the
+  call, so that only the time shows the difference.
+"""
+
+from __future__ import annotations
+
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._settings import settings
+from ndflow.ops import capture, fusion
+from ndflow.ops.tasks import Task
+from ndflow.ops.values import Kind, Value
+from ndflow.ops.view import TrackedChunk, View
+from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
+
+# Handing more work than this to a worker takes no longer than doing it.
+INLINE_WORK = 8192
+
+_lock = scheduler.lock
+_run = scheduler.context.run
+_capture = capture.active.get
+_new = object.__new__
+_SCALAR = Kind.SCALAR
+
+
+def try_task(task: Task) -> bool:
+    """Run a task now if that is possible and quick."""
+    if task.plan.work > INLINE_WORK or settings.serial:
+        return False
+    with _lock:
+        writing = not task.outputs
+        for view in task.inputs:
+            if not _is_free(view, writing):
+                return False
+            writing = False
+        started = perf_counter_ns() if scheduler.recorder else 0
+        try:
+            if not _run(task.run, INLINE_WORK):
+                return False
+        except Exception:
+            return False
+        if scheduler.recorder:
+            scheduler.recorder.add_inline(task.operation(), started)
+    return True
+
+
+def _is_free(view: View, writing: bool) -> bool:
+    chunk = view.chunk
+    if chunk.held or not (chunk.variable is None or chunk.variable.is_free(writing)):
+        return False
+    if chunk.buffer is None and (chunk.shape_variable or view.element_count() > INLINE_WORK):
+        return False  # Allocating it could take long.
+    return not view.operands or all(_is_free(operand, False) for operand in view.operands)
+
+
+def try_ufunc(
+    ufunc: Any, first: Any, second: Any = None, reflected: bool = False, in_place: bool = False
+) -> Any:
+    """Apply `ufunc` to a value and, if given, a value or a Python number. None declines.
+
+    This is `try_task` for the commonest call of all, on whole small arrays. The ufunc takes half
+    a microsecond, so here every call and object counts, and NumPy's own checks stand in for a
+    plan. Such an array is never the result of a held call, though it may be an input of one.
+    """
+    if not scheduler.allows_shortcut or _capture() is not None:
+        return None
+    right: Any
+    left = first.small_buffer
+    if left is None and (left := _find_small_buffer(first)) is None:
+        return None
+    chunk = first.chunk
+    if type(second) is View:
+        right, other = second.small_buffer, second.chunk
+        if right is None and (right := _find_small_buffer(second)) is None:
+            return None
+        if other.device is not chunk.device:
+            return None
+        if first.shape != second.shape and left.size * right.size > INLINE_WORK:
+            return None  # Broadcasting could make the result large.
+    elif second is None or type(second) is float or type(second) is int:
+        right, other = second, chunk
+    else:
+        return None
+    with _lock:
+        variable = chunk.variable
+        if (variable is not None and not variable.is_free(in_place)) or (
+            in_place and fusion.is_holding()
+        ):
+            return None
+        variable = other.variable
+        if variable is not None and not variable.is_free(False):
+            return None
+        try:
+            if in_place:
+                _run(ufunc, left, right, left)
+                return first
+            if right is None:
+                result = _run(ufunc, left)
+            else:
+                result = _run(ufunc, right, left) if reflected else _run(ufunc, left, right)
+        except Exception:
+            return None
+    view = _new(View)
+    view.chunk = made = _new(TrackedChunk)
+    view.shape = made.shape = result.shape
+    if not view.shape:
+        result = np.array(result)
+        view.kind = _SCALAR
+    made.device = chunk.device
+    made.dtype = result.dtype
+    if result.size <= UNPOOLED_ELEMENTS:
+        view.small_buffer = made.buffer = result
+    else:
+        made.adopt(result)
+    return view
+
+
+def _find_small_buffer(value: Value) -> Buffer | None:
+    if isinstance(value, View) and value.is_whole() and value.chunk.shape_variable is None:
+        buffer = value.chunk.buffer
+        if buffer is not None and buffer.size <= INLINE_WORK:
+            value.small_buffer = buffer
+    return value.small_buffer

@@ -1,0 +1,135 @@
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ndflow as nd
+from ndflow.ops.native.launch import NATIVE_ELEMENTS
+
+ROOT = Path(__file__).parent.parent
+DEADLINE = 8
+LARGE = NATIVE_ELEMENTS + 13  # Native code runs, and has a tail after its last whole vector.
+
+
+class Gate:
+    """Keeps arrays and Vars unready until it is opened, without taking up a worker."""
+
+    def __init__(self):
+        self._lock = threading.Lock()
+        self._waiting = []
+        self._is_open = False
+
+    def hold(self, item):
+        """Return `item`, as an array if it is host data, with a write pending on it."""
+        item = item if isinstance(item, nd.NDArray | nd.engine.Var) else nd.array(item)
+        nd.push_async(self._arrive, writes=[item], name="gate")
+        return item
+
+    def hold_reading(self, item):
+        nd.push_async(self._arrive, reads=[item], name="gate")
+
+    def open(self):
+        with self._lock:
+            self._is_open = True
+            waiting, self._waiting = self._waiting, []
+        for done in waiting:
+            done()
+
+    def _arrive(self, *arguments):
+        with self._lock:
+            if not self._is_open:
+                self._waiting.append(arguments[-1])
+                return
+        arguments[-1]()
+
+
+def occupy_worker(device=None):
+    """Block one worker until the event that is returned is set."""
+    started, release = threading.Event(), threading.Event()
+    nd.push(lambda: (started.set(), release.wait(DEADLINE)), device=device)
+    assert started.wait(DEADLINE)
+    return release
+
+
+def fail(item, message="boom"):
+    """Make a write to `item` fail with a KeyError, which then counts as seen."""
+
+    def explode(*buffers):
+        raise KeyError(message)
+
+    item = item if isinstance(item, nd.NDArray | nd.engine.Var) else nd.array(item)
+    nd.push(explode, writes=[item])
+    with pytest.raises(KeyError):
+        item.wait_to_read(DEADLINE)
+    return item
+
+
+def assert_same(actual, expected, rtol=0.0):
+    """Compare arrays, or nests of them, in structure, shape, dtype and value."""
+    if expected is None:
+        assert actual is None
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()), rtol)
+    elif isinstance(expected, list | tuple):
+        assert type(actual) is type(expected)
+        for left, right in zip(actual, expected, strict=True):
+            assert_same(left, right, rtol)
+    else:
+        assert isinstance(actual, nd.NDArray)
+        expected, known = np.asarray(expected), actual.known_shape
+        actual.wait_to_read(DEADLINE)
+        assert actual.dtype == expected.dtype
+        if known is not None:
+            assert all(a in (None, b) for a, b in zip(known, expected.shape, strict=True))
+        if rtol and expected.dtype.kind in "fc":
+            np.testing.assert_allclose(actual.asnumpy(), expected, rtol, rtol, strict=True)
+        else:
+            np.testing.assert_array_equal(actual.asnumpy(), expected, strict=True)
+
+
+def masked(host):
+    """Return `host` as an array whose first extent is not known yet."""
+    return nd.boolean_mask(nd.asarray(host), np.ones(len(host), bool))
+
+
+def notes(caught):
+    return "\n".join(caught.value.__notes__)
+
+
+def this_line(offset=0):
+    frame = sys._getframe(1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno + offset}\n"
+
+
+def run_python(source, **options):
+    command = [sys.executable, "-c", "import ndflow as nd\n" + textwrap.dedent(source)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+
+class plain:
+    """The Python loops that control flow must match, for flat tuples of NumPy arrays."""
+
+    @staticmethod
+    def foreach(body, data, states):
+        outputs, states = [], tuple(map(np.array, states))
+        for row in data:
+            output, states = body(row, states)
+            outputs.append(np.array(output))
+        return np.stack(outputs), tuple(map(np.array, states))
+
+    @staticmethod
+    def while_loop(cond, func, variables):
+        outputs, variables = [], tuple(map(np.array, variables))
+        while cond(*variables):
+            output, variables = func(*variables)
+            outputs.append(np.array(output))
+        return np.stack(outputs), tuple(map(np.array, variables))
+
+    @staticmethod
+    def cond(pred, then_func, else_func):
+        return np.array(then_func() if pred else else_func())

@@ -1,0 +1,102 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import ndflow as nd
+from tests.helpers import LARGE, assert_same, masked
+
+
+@st.composite
+def indexed(draw):
+    """Draw an array and a key that mixes every kind of entry."""
+    shape = draw(arrays.array_shapes(max_dims=4, min_side=0, max_side=4))
+    key = []
+    for extent in shape[: draw(st.integers(0, len(shape)))]:
+        choices = [st.slices(extent), arrays.arrays(bool, extent)]
+        if extent:
+            integers = st.integers(-extent, extent - 1)
+            sizes = st.sampled_from([(), (1,), (2,), (2, 1)])
+            choices += [integers, arrays.arrays(int, sizes, elements=integers)]
+        key.append(draw(st.one_of(choices)))
+    for extra in draw(st.lists(st.sampled_from([None, ..., True]), max_size=2, unique=True)):
+        key.insert(draw(st.integers(0, len(key))), extra)
+    return np.arange(math.prod(shape)).reshape(shape), tuple(key)
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
+@given(indexed(), st.booleans(), st.booleans())
+def test_reading_and_writing_match_numpy(drawn, unknown, keys_are_arrays):
+    host, key = drawn
+    try:
+        expected = np.array(host[key])
+    except IndexError:
+        return
+    x = masked(host) if unknown else nd.array(host)
+    ours = tuple(nd.array(e) if keys_are_arrays and type(e) is np.ndarray else e for e in key)
+    assert_same(x[ours].copy(), expected)
+    host[key] = x[ours] = -expected - 1
+    host[key] += 3
+    x[ours] += 3
+    assert_same(x, host)
+
+
+def test_views_share_memory(any_engine):
+    a = nd.ones(6)
+    views = [a[:4:2], a.reshape(2, 3).T, a[1, ...], nd.broadcast_to(a, (2, 6))]
+    copies = [a[[0, 2]], a[1], a.reshape(2, 3).T.reshape(6), a[nd.array(1)]]
+    a[:] = 0
+    assert [view.asnumpy().max() for view in views] == [0] * 4
+    assert [copy.asnumpy().min() for copy in copies] == [1] * 4
+
+
+@pytest.mark.parametrize("size", [6, LARGE, 1_000_000])
+def test_overlap_acts_as_if_the_source_were_copied_first(any_engine, size):
+    for statement in "a[1:] = a[:-1]", "a[1:] += a[:-1]", "a[:] = a[::-1] * 2 + a", "a -= a[1:2]":
+        a, host = nd.arange(size), np.arange(size)
+        exec(statement, {"a": a})
+        exec(statement, {"a": host})
+        assert_same(a, host)
+
+
+def test_scalars_are_snapshots(any_engine):
+    a = nd.array([1.0, 2.0])
+    a[0], a[1] = a[1], a[0]
+    best = loss = a.sum()
+    loss += 1
+    assert (a.tolist(), best.item(), loss.item()) == ([2, 1], 3, 4)
+    with pytest.raises(TypeError, match="scalar result cannot be written"):
+        best[...] = 0
+
+
+def test_an_array_can_stand_for_an_integer_without_a_wait(gate):
+    a, held = nd.arange(12).reshape(4, 3), gate.hold([0, 9, 1])
+    count = gate.hold(2)
+    row, head = a[held.argmax()], a[:count]
+    count += 1  # The view keeps the value that it was given.
+    row[:] = -1
+    assert (row.known_shape, head.known_shape) == ((3,), (None, 3))
+    gate.open()
+    assert head.tolist() == [[0, 1, 2], [-1, -1, -1]]
+
+
+def test_disjoint_tiles_do_not_wait_for_each_other(gate):
+    a = nd.zeros((4, 4))
+    gate.hold(a[:2, :2])
+    a[:2, 2:] += 1
+    a[2:] = a[:2, 2:].sum()
+    assert_same(a[:, 2:], np.array([[1.0, 1], [1, 1], [4, 4], [4, 4]]))
+    assert not a[1].is_ready()
+
+
+def test_order_holds_beyond_the_limit_on_regions(gate):
+    a, one, snapshots = nd.zeros(600), gate.hold(1.0), []
+    for i in range(600):
+        a[i] = one * i
+        snapshots.append(a[i // 2] + a[(i + 1) % 600])
+    gate.open()
+    assert_same(a, np.arange(600.0))
+    assert_same(nd.stack(snapshots), np.arange(600) // 2 * 1.0)

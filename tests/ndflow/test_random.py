@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+import ndflow as nd
+from tests.helpers import masked, run_python
+
+
+def draws():
+    nd.random.seed(7)
+    looped, _ = nd.foreach(lambda row, states: (nd.random.random(2), states), nd.zeros(50), None)
+    arrays = [
+        nd.random.normal(size=100_000),
+        nd.random.randint(9, size=3),
+        nd.random.rand(2),
+        looped,
+    ]
+    return np.concatenate([array.asnumpy().ravel() for array in arrays])
+
+
+def test_one_seed_gives_the_same_draws_on_any_engine():
+    results = []
+    for settings in {"workers": 1}, {"workers": 8}, {"engine": "serial"}:
+        nd.configure(**settings)
+        results.append(draws().tobytes())
+    assert len(set(results)) == 1
+
+
+def test_fresh_processes_draw_differently():
+    assert len({run_python("print(nd.random.random())").stdout for _ in range(2)}) == 2
+
+
+def test_nested_loops_draw_anew_at_each_step():
+    def outer(row, states):
+        return nd.foreach(lambda item, states: (nd.random.random(), states), row, None)
+
+    values, _ = nd.foreach(outer, nd.zeros((4, 4)), None)
+    assert len(np.unique(values.asnumpy())) == 16
+
+
+@pytest.mark.parametrize(
+    ("draw", "dtype", "mean", "deviation"),
+    [
+        (lambda n: nd.random.uniform(2, 4, n, dtype="f4"), "f4", 3, 3**-0.5),
+        (lambda n: nd.random.normal(nd.full(n, -1.0), 2), "f8", -1, 2),
+        (lambda n: nd.random.randn(n), "f8", 0, 1),
+        (lambda n: nd.random.standard_normal(n), "f8", 0, 1),
+        (lambda n: nd.random.randint(1, 3, n, "u1"), "u1", 1.5, 0.5),
+    ],
+)
+def test_the_distributions_have_their_moments(draw, dtype, mean, deviation):
+    nd.random.seed(0)
+    sample = draw(100_000).asnumpy()
+    assert (sample.shape, sample.dtype) == ((100_000,), dtype)
+    assert (sample.mean(), sample.std()) == pytest.approx((mean, deviation), abs=0.03)
+
+
+def test_permutation_shuffles_numbers_and_rows():
+    nd.random.seed(0)
+    for source in 20, nd.arange(20), masked(np.arange(20)):
+        shuffled = nd.random.permutation(source).tolist()
+        assert shuffled != sorted(shuffled) == list(range(20))
+
+
+def test_an_invalid_draw_fails_alone():
+    with pytest.raises(ValueError, match="scale must be 0 or more"):
+        nd.random.normal(0, -1)
+    invalid, valid = nd.random.normal(0, nd.array([-1.0])), nd.random.random()
+    with pytest.raises(ValueError, match="scale must be 0 or more"):
+        invalid.wait_to_read()
+    assert 0 <= valid.item() < 1

@@ -1,0 +1,96 @@
+import threading
+
+import numpy as np
+import pytest
+
+import ndflow as nd
+from ndflow.ops.inference import default_storage, same_type
+from tests.helpers import DEADLINE, assert_same, masked, notes
+
+F4, F8 = np.dtype("f4"), np.dtype("f8")
+
+
+def like_input(inputs, outputs, **attributes):
+    return inputs, [inputs[0]] * len(outputs)
+
+
+def test_without_a_shape_rule_the_shape_is_dynamic(any_engine, gate):
+    tile = nd.register_op("tile", lambda x, reps: np.tile(x, reps))
+    reps = [2, 1]
+    tiled = tile(gate.hold(np.arange(2, dtype="f4")), reps=reps)
+    reps[0] = 9
+    following = [(tiled + 1)[1], tiled.T, tiled.sum(), tiled[0, 1], tiled.reshape(-1)]
+    assert [array.known_shape for array in (tiled, *following)] == [None] * 3 + [(), None, (None,)]
+    gate.open()
+    host = np.array([[0, 1], [0, 1]], "f4")
+    assert_same(following, [host[1] + 1, host.T, host.sum(), host[0, 1], host.ravel()])
+
+
+def test_rules_give_shapes_and_dtypes_at_the_call():
+    split = nd.register_op(
+        "frexp",
+        np.frexp,
+        num_outputs=2,
+        infer_shape=like_input,
+        infer_dtype=lambda inputs, outputs: (inputs, [inputs[0], "intc"]),
+    )
+    results = split(masked(np.array([[8.0, 3.0]])))
+    assert [(r.known_shape, r.dtype) for r in results] == [((None, 2), F8), ((None, 2), np.intc)]
+    assert_same(results, np.frexp([[8.0, 3.0]]))
+
+
+def test_the_default_rules():
+    assert same_type([None, F4], [None]) == ([F4, F4], [F4])
+    assert same_type([None], [F8, None]) == ([F8], [F8, F8])
+    assert same_type([None], [None]) == ([None], [None])
+    assert default_storage([None, "csr"], [None]) == (["default", "csr"], ["default"])
+
+
+def test_compute_runs_on_a_worker_and_shares_no_memory():
+    kept, threads = np.ones(2), []
+
+    def compute(x):
+        threads.append((threading.current_thread() is threading.main_thread(), x.flags.writeable))
+        return kept
+
+    result = nd.register_op("kept", compute)(nd.ones(2))
+    result += 1
+    assert (result.tolist(), kept.tolist(), threads) == ([2, 2], [1, 1], [(False, False)])
+
+
+def test_an_op_may_use_ndflow_and_run_in_a_loop(any_engine):
+    total = nd.register_op("total", lambda x: (nd.ones(100_000) * x.item()).sum().asnumpy())
+    outputs, _ = nd.foreach(lambda x, states: (total(x), states), nd.arange(3.0), None)
+    assert outputs.tolist() == [0, 100_000, 200_000]
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs", "expected", "message"),
+    [
+        ({}, ["f4", "f8"], TypeError, "same dtype, got float32 and float64"),
+        ({}, [], TypeError, "dtype of a result is unknown"),
+        ({"infer_shape": lambda i, o: [(2,)]}, ["f4"], TypeError, r"return \(inputs, outputs\)"),
+        ({"infer_shape": lambda i, o: ([(3,)], o)}, ["f4"], ValueError, r"\(3,\) as input 0"),
+        ({"infer_stype": lambda i, o: (i, ["csr"])}, ["f4"], NotImplementedError, "'csr'"),
+    ],
+)
+def test_a_rule_that_fails_raises_at_the_call(options, inputs, expected, message):
+    op = nd.register_op("mine", np.add, **options)
+    with pytest.raises(expected, match=f"mine: .*{message}"):
+        op(*[nd.ones(2, dtype) for dtype in inputs])
+
+
+@pytest.mark.parametrize(
+    ("compute", "expected", "message"),
+    [
+        (lambda x: x[:1], ValueError, r"returned shape \(1,\), but infer_shape gave \(2,\)"),
+        (lambda x: x > 0, TypeError, "returned bool where float64 was inferred"),
+        (lambda x: (x, x), ValueError, "must return 1 result"),
+        (lambda x: x.fill(0), ValueError, "read-only"),
+    ],
+)
+def test_a_wrong_result_is_raised_at_the_read(compute, expected, message):
+    result = nd.register_op("mine", compute, infer_shape=like_input)(nd.ones(2))
+    with pytest.raises(expected, match=message) as caught:
+        result.wait_to_read(DEADLINE)
+    assert "'mine'" in notes(caught)
