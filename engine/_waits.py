@@ -79,6 +79,8 @@ class Wait(Generic[Result]):
         try:
             self._push(operation)
             await signal.wait()
+        except GeneratorExit:
+            raise  # The garbage collector closes an abandoned task, perhaps under the lock.
         except BaseException:
             scheduler.withdraw(operation)
             raise

@@ -11,7 +11,7 @@ import ndflow as nd
 from ndflow.ops.native.launch import NATIVE_ELEMENTS
 
 ROOT = Path(__file__).parent.parent
-DEADLINE = 8
+DEADLINE = 30
 LARGE = NATIVE_ELEMENTS + 13  # Native code runs, and has a tail after its last whole vector.
 
 

@@ -7,6 +7,7 @@ import trio
 import trio.testing
 
 import ndflow as nd
+from ndflow.engine._scheduler import scheduler
 from tests.helpers import DEADLINE, fail
 
 
@@ -123,3 +124,5 @@ def test_a_waiter_whose_loop_closes_holds_nobody_up(gate):
     gate.open()
     x.wait_to_read(DEADLINE)
     assert (x.item(), task.done()) == (2.0, False)
+    with scheduler.lock:  # The garbage collector may close the task at any point.
+        task.get_coro().close()
