@@ -14,7 +14,7 @@ from ndflow.engine._backpressure import hold_back
 from ndflow.engine._operation import Operation
 from ndflow.engine._site import user_site
 from ndflow.engine._variable import Access
-from ndflow.ops import dispatch, fusion, tasks
+from ndflow.ops import dispatch, fusion, keys, tasks
 from ndflow.ops.families.custom import read_only
 from ndflow.ops.shapes import as_integer
 from ndflow.ops.view import View, reads_of
@@ -81,8 +81,10 @@ def _push(
     views = read_views + write_views
     home = dispatch.common_device("push", views)
     place = home if device is None else choose_device(device)
+    draws = keys.stream.get().branch()
 
     def run(*done: Any) -> None:
+        keys.stream.set(draws)
         buffers = [read_only(view.buffer()) for view in read_views]
         buffers += [view.buffer() for view in write_views]
         with place:

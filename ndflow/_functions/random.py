@@ -10,7 +10,7 @@ from ndflow._convert import ArrayLike, DTypeLike, ShapeLike, device_of, to_shape
 from ndflow._functions.selection import take
 from ndflow._functions.shaping import extent
 from ndflow._ndarray import NDArray, wrap
-from ndflow.ops import dispatch
+from ndflow.ops import dispatch, keys
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import random as ops
 from ndflow.ops.registry import Op
@@ -25,7 +25,7 @@ def seed(seed: int | None = None) -> None:
         raise ValueError(f"the seed must be 0 or more, got {seed}")
     if dispatch.is_capturing():
         raise RuntimeError("seed would act once, at capture; call it before the loop or branch")
-    ops.reseed(seed)
+    keys.stream.get().restart(seed)
 
 
 def uniform(
@@ -121,5 +121,5 @@ def _draw(
     inputs = [to_value(parameter, device) for parameter in parameters]
     dispatch.common_device(op.name, inputs)
     shape = None if size is None else to_shape(size)
-    attributes = {"size": shape, "dtype": dtype, "key": ops.next_key()}
+    attributes = {"size": shape, "dtype": dtype, "key": keys.stream.get().next_key()}
     return wrap(dispatch.apply(op, inputs, attributes, device)[0])

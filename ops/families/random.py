@@ -1,68 +1,18 @@
-"""Random draws.
-
-Each call takes its own key when it is made, and a loop adds its step numbers. So draws share no
-state, run in parallel, and do not depend on the order in which they run.
-
-Invariant: `_lock` guards the stream of keys.
-"""
+"""Random draws. Each has a key of its own, to which a loop adds its step numbers."""
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from ndflow.ops.families.elementwise import requested_shape
 from ndflow.ops.inference import Known, given_dtype
+from ndflow.ops.keys import Key
 from ndflow.ops.registry import Late, Op
 from ndflow.ops.shapes import FixedShape, broadcast, broadcasts_to
 from ndflow.storage.pool import Buffer, DType
-
-# The seed, the forks that led to this process, and the number of the call.
-Key: TypeAlias = tuple[int, tuple[int, ...], int]
-
-
-class _Keys:
-    def __init__(self, seed: int | None, lineage: tuple[int, ...] = ()) -> None:
-        self.seed = int.from_bytes(os.urandom(16)) if seed is None else seed
-        self.lineage = lineage
-        self.calls = self.forks = 0
-
-
-_lock = threading.Lock()
-_keys = _Keys(None)
-
-
-def reseed(seed: int | None) -> None:
-    global _keys
-    _keys = _Keys(seed)
-
-
-def next_key() -> Key:
-    with _lock:
-        keys = _keys
-        keys.calls += 1
-        return keys.seed, keys.lineage, keys.calls
-
-
-def _before_fork() -> None:
-    _lock.acquire()
-    _keys.forks += 1
-
-
-def _after_fork_in_child() -> None:
-    global _keys
-    _keys = _Keys(_keys.seed, (*_keys.lineage, _keys.forks))
-    _lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
-    )
 
 
 def _shape(
@@ -86,8 +36,8 @@ def _distribution(name: str, draw: Callable[..., None]) -> Op:
         size: FixedShape | None,
         dtype: DType,
     ) -> None:
-        seed, lineage, call = key
-        sequence = np.random.SeedSequence(seed, spawn_key=(len(lineage), *lineage, call, *path))
+        place = len(key.branches), *key.branches, key.number, *path
+        sequence = np.random.SeedSequence(key.seed, spawn_key=place)
         draw(np.random.default_rng(sequence), out, *parameters)
 
     return Op(

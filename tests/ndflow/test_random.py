@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import masked, run_python
+from tests.helpers import masked, occupy_worker, run_python
 
 
 def draws():
@@ -23,6 +23,24 @@ def test_one_seed_gives_the_same_draws_on_any_engine():
         nd.configure(**settings)
         results.append(draws().tobytes())
     assert len(set(results)) == 1
+
+
+def test_pushed_functions_draw_the_same_in_whichever_order_they_run():
+    nd.configure(workers=1, engine="threaded")
+    results = []
+    for priorities in (0, 1), (1, 0):
+        nd.random.seed(7)
+        release, drawn = occupy_worker(), nd.zeros(2)
+        for i, priority in enumerate(priorities):
+            nd.push(
+                lambda out: out.fill(nd.random.random().item()),
+                [],
+                [drawn[i : i + 1]],
+                priority=priority,
+            )
+        release.set()
+        results.append(drawn.tolist())
+    assert results[0] == results[1] != results[1][::-1]
 
 
 def test_fresh_processes_draw_differently():
