@@ -86,6 +86,8 @@ def record_write(access: Access, failure: Failure | None) -> None:
     if failure is None and not variable.stains:
         return
     written = access.elements()
+    if not written:
+        return
     spared = ~written
     if failure is None and spared:
         # Drop the bits past the last element, so that writing piece by piece ends a stain.

@@ -126,7 +126,8 @@ def load_points(path: Path, clusters: int) -> Any:
     if len(points) < clusters:
         raise ValueError(f"{len(points)} points are too few for {clusters} clusters")
     single = points.dtype.kind == "f" and points.dtype.itemsize <= 4
-    points = np.array(points, np.float32 if single else np.float64, order="C")
+    with np.errstate(over="ignore"):
+        points = np.array(points, np.float32 if single else np.float64, order="C")
     if not np.isfinite(points).all():
         raise ValueError(f"row {np.isfinite(points).all(1).argmin()} holds NaN or infinity")
     if np.abs(points).max() > np.sqrt(np.finfo(points.dtype).max / (16 * points.size)):

@@ -160,9 +160,12 @@ def _limit(limit: Any, device: Device) -> Value | None:
     if limit is None:
         return None
     if not isinstance(limit, Handle):
-        return to_value(check_limit(np.asarray(limit)), device)
-    if any(extent not in (1, None) for extent in limit._value.shape or ()):
+        # No loop gets anywhere near 2**62 steps, and a Python int may be larger than any dtype.
+        number = min(limit, 2**62) if type(limit) is int else limit
+        return to_value(min(check_limit(np.asarray(number)), 2**62), device)
+    shape, dtype, _ = limit._value.type
+    if dtype.kind not in "iuf" or any(extent not in (1, None) for extent in shape or ()):
         raise ValueError(
-            f"while_loop: max_iterations must have one element, got shape {limit._value.shape}"
+            f"while_loop: max_iterations must be one whole number, got {dtype} of shape {shape}"
         )
     return limit._value

@@ -32,10 +32,9 @@ def read(source: Value, index: Any) -> Value:
     if arrays:
         return dispatch.apply(GATHER, [source, *arrays], {"key": key})[0]
     view = dispatch.take_view(INDEX, source, {"key": key})
-    # While the rank is unknown, integers alone may turn out to pick one element.
-    only_integers = all(isinstance(entry, int | Value) for entry in key)
-    if only_integers and not view.shape:
-        return dispatch.copy(view).with_kind(Kind.SCALAR)
+    if not view.shape and all(isinstance(entry, int | Value) for entry in key):
+        # While the rank is unknown, this may be a snapshot or a view. A write would tell.
+        return dispatch.copy(view).with_kind(Kind.SCALAR if view.shape == () else Kind.READ_ONLY)
     return view
 
 

@@ -7,9 +7,18 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ndflow._convert import NUMBER_TYPES, ArrayLike, Handle, store, to_operands, to_values
+from ndflow._convert import (
+    NUMBER_TYPES,
+    ArrayLike,
+    Handle,
+    device_of,
+    store,
+    to_operands,
+    to_values,
+)
 from ndflow.ops import dispatch
 from ndflow.ops.families.elementwise import UFUNCS
+from ndflow.ops.families.numbers import OPERATORS
 from ndflow.ops.families.products import MATMUL
 from ndflow.ops.inline import try_ufunc
 from ndflow.ops.values import IMMUTABLE, Kind, Value
@@ -24,8 +33,10 @@ _new = object.__new__
 def _compute(ufunc: np.ufunc, items: Sequence[ArrayLike]) -> Value:
     """Apply an operator. On Python numbers, or placeholders for them, it gives another."""
     operands = to_operands(items)
-    result = dispatch.apply_elementwise(UFUNCS[ufunc], operands)
-    return result.with_kind(Kind.WEAK) if all(map(dispatch.is_weak, operands)) else result
+    if not all(map(dispatch.is_weak, operands)):
+        return dispatch.apply_elementwise(UFUNCS[ufunc], operands)
+    numbers = [dispatch.as_value(operand, device_of(items)) for operand in operands]
+    return dispatch.apply(OPERATORS[ufunc], numbers)[0].with_kind(Kind.WEAK)
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,7 +33,9 @@ def leaves(tree: Any, name: str) -> dict[str, Any]:
 def rebuild(model: Any, items: Iterator[Any]) -> Any:
     """Return a tree shaped like `model`, with its leaves taken from `items`."""
     if isinstance(model, dict):
-        return {key: rebuild(child, items) for key, child in model.items()}
+        rebuilt = copy.copy(model)  # of the same class
+        rebuilt.update({key: rebuild(child, items) for key, child in model.items()})
+        return rebuilt
     if isinstance(model, list | tuple):
         children = [rebuild(child, items) for child in model]
         return type(model)(*children) if hasattr(model, "_fields") else type(model)(children)

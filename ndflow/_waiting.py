@@ -45,7 +45,7 @@ class Waiting(Operators):
                 self._wrap(dispatch.extent(value, axis).with_kind(Kind.WEAK)) if n is None else n
                 for axis, n in enumerate(value.shape)
             )
-        return self._resolved_shape("the shape of an array of unknown rank")
+        return self._resolved_shape("its rank is unknown; give its op an infer_shape rule")
 
     @property
     def ndim(self) -> int:
@@ -60,7 +60,7 @@ class Waiting(Operators):
     def __len__(self) -> int:
         shape = self._value.shape
         if shape is None or (shape and shape[0] is None):
-            shape = self._resolved_shape("len() of an unknown extent (unlike x.shape[0])")
+            shape = self._resolved_shape("len() must give an int; use x.shape[0]")
         if not shape:
             raise TypeError("len() of unsized object")
         return shape[0] or 0
@@ -154,11 +154,13 @@ class Waiting(Operators):
         raise TypeError(
             f"{purpose} needs a value, but inside a loop body or a branch this array is a "
             "placeholder; branch with nd.cond or nd.where, loop with nd.while_loop or nd.foreach, "
-            "and combine conditions with &, | and ~"
+            "combine conditions with &, | and ~, and convert host data with nd.array to index it"
         )
 
-    def _resolved_shape(self, purpose: str) -> tuple[int, ...]:
-        view = self._real(purpose)
+    def _resolved_shape(self, advice: str) -> tuple[int, ...]:
+        if isinstance(self._value, capture.Placeholder) and dispatch.is_capturing():
+            raise TypeError(f"the shape of this placeholder depends on data, and {advice}")
+        (view,) = dispatch.as_views([self._value])
         self._value = settled = Wait(view.prerequisites(), view.settled).block()
         assert is_fixed(settled.shape)
         return settled.shape

@@ -61,10 +61,22 @@ class Placeholder(Value):
         return self.cell.type.shape
 
 
+def origin(base: Base) -> Base:
+    """Follow closures outwards, to the memory that `base` stands for."""
+    while isinstance(base, Cell) and base.outer is not None:
+        base = base.outer
+    return base
+
+
+def memory_of(value: Value) -> Base:
+    assert isinstance(value, View | Placeholder)
+    return value.chunk if isinstance(value, View) else origin(value.cell)
+
+
 def escaped() -> RuntimeError:
     return RuntimeError(
         "this array is a placeholder from a loop body or a branch, and has no value outside that "
-        "function; return it from the function instead of storing it"
+        "function; return it from the function, instead of assigning it to an outside name"
     )
 
 
@@ -112,10 +124,7 @@ class Capture:
         others = [self.read(value) for value in (*placeholder.operands, *inputs)]
         update = Call(UPDATE, {"steps": self._path(placeholder), "write": call}, call.site)
         (cell.slot,) = self._builder.add_node(update, [cell.slot, *others], [cell.type])
-        base: Base | None = cell
-        while isinstance(base, Cell):
-            base = base.outer
-        if base is not None:
+        if isinstance(base := origin(cell), TrackedChunk):
             self.footprints[base, placeholder.layout] = True
 
     def read(self, value: Value) -> int:

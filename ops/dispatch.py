@@ -9,8 +9,9 @@ import numpy as np
 
 from ndflow.ops import capture, eager
 from ndflow.ops.capture import Placeholder
-from ndflow.ops.families.creation import CONVERT_NUMBER, EXTENT
+from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.families.numbers import CONVERT_NUMBER
 from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import (
     Attributes,
@@ -107,7 +108,10 @@ def write(op: WriteOp, target: Value, inputs: Sequence[Value], attributes: Attri
 
 def check_writable(target: Value) -> None:
     if target.kind is Kind.READ_ONLY:
-        raise ValueError("assignment destination is read-only; write to a copy() of it")
+        raise ValueError(
+            "assignment destination is read-only, as are broadcasts, slices of foreach's data, "
+            "and x[i] while the rank of x is unknown (x[i, ...] is not); write to a copy() of it"
+        )
     if target.kind is not Kind.WRITABLE:
         raise TypeError(
             "a scalar result cannot be written to; nd.array(x) makes an array of it, "
@@ -156,6 +160,16 @@ def as_dtype(name: str, operand: Operand, dtype: DType, device: Device) -> Value
     if operand.kind is Kind.WEAK and (operand.dtype != dtype or operand.device is not device):
         return apply(CONVERT_NUMBER, [operand], {"dtype": dtype}, device)[0]
     return operand
+
+
+def as_value(operand: Operand, device: Device) -> Value:
+    """Return a value as it is, and a Python number as a weak one."""
+    if isinstance(operand, Value):
+        return operand
+    number = constant(operand, None, device)
+    if number.dtype.kind not in "bifc":
+        raise OverflowError(f"the Python integer {operand} does not fit in int64; use a float")
+    return number.with_kind(Kind.WEAK)
 
 
 def common_device(name: str, values: Sequence[Value]) -> Device:

@@ -57,6 +57,11 @@ def forward(function: Callable[..., Any]) -> Rule:
 like_first = forward(lambda first, *others, **attributes: first)
 
 
+def no_extents(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+    """The output is 0-d."""
+    return inputs, [()]
+
+
 def given_dtype(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
     """The output has the dtype of the op's `dtype` attribute."""
     return inputs, [attributes["dtype"]]

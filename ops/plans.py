@@ -29,8 +29,12 @@ def plan_for(call: Call, inputs: Sequence[Value], device: Device) -> Plan:
     for value in inputs:
         facts += value.shape, value.dtype
     op = call.op
-    make = _make if op.is_opaque or op.is_random else _recall
-    return make(op, tuple(call.attributes), call.late, device, *facts)
+    if not (op.is_opaque or op.is_random):
+        try:
+            return _recall(op, tuple(call.attributes), call.late, device, *facts)
+        except TypeError:
+            pass  # If a bad attribute does not hash, the op's own rule has the better message.
+    return _make(op, tuple(call.attributes), call.late, device, *facts)
 
 
 def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any) -> Plan:

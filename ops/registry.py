@@ -79,8 +79,10 @@ class ViewOp(Op):
     """An op that re-indexes memory: `kernel(layout, shape, **attributes)` gives the new layout."""
 
     kernel: Callable[..., Layout | None]
-    # It keeps the order of elements, but is sure to be a view only of contiguous memory.
-    reshapes: bool = False
+    # For when the layout is unknown: whether it is sure to be a view only of contiguous memory,
+    # and, from the attributes, whether contiguous memory is sure to stay so.
+    needs_contiguous: bool = False
+    keeps_contiguous: Callable[..., bool] = lambda **attributes: False
     read_only: bool = False
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._variable import Access
+from ndflow.engine._variable import Access, failure_in
 from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.shapes import Shape, compatible
-from ndflow.ops.view import Selection, View, creations_of, reads_of
+from ndflow.ops.view import Part, View, creations_of, reads_of
 from ndflow.storage.pool import Buffer
 
 # Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
@@ -42,7 +42,7 @@ class Task:
         if self.inputs:
             first = self.inputs[0]
             reads[:0] = first.prerequisites()
-            touched: Access = self._selection() if op.selects else first
+            touched: Access = _Selection(self.call, self.inputs) if op.selects else first
             if isinstance(op, WriteOp):
                 writes.append(touched)
             elif not op.shape_only:
@@ -81,19 +81,25 @@ class Task:
             view.chunk.adopt(result.copy() if shared else result)
         return True
 
-    def _selection(self) -> Selection:
-        call, selects = self.call, self.call.op.selects
-        assert selects is not None
-        first, *indices = self.inputs
-        if isinstance(call.op, WriteOp):
-            del indices[0]  # the value written
 
-        def select(positions: Buffer) -> Buffer:
-            buffers = [view.buffer() for view in indices]
-            split = len(buffers) - call.late
-            return selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
+class _Selection(Part):
+    """The elements of a task's first input that its indices pick out."""
 
-        return Selection(first, select, indices)
+    def __init__(self, call: Call, inputs: Sequence[View]) -> None:
+        super().__init__(inputs[0])
+        self._call = call
+        # A write op's second input is the value written.
+        self._indices = inputs[2 if isinstance(call.op, WriteOp) else 1 :]
+
+    def elements(self) -> int:
+        return self.view.elements(None if failure_in(reads_of(self._indices)) else self._select)
+
+    def _select(self, positions: Buffer) -> Buffer:
+        call = self._call
+        assert call.op.selects is not None
+        buffers = [view.buffer() for view in self._indices]
+        split = len(buffers) - call.late
+        return call.op.selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
 
 
 def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> None:

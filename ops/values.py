@@ -75,7 +75,10 @@ class Value:
         """Tell whether the elements are sure to lie in order, without gaps."""
         if self.layout is not None and not self.layout.is_contiguous():
             return False
-        return all(isinstance(s.call.op, ViewOp) and s.call.op.reshapes for s in self.steps)
+        return all(
+            isinstance(op, ViewOp) and op.keeps_contiguous(**attributes)
+            for (op, attributes, *_), _ in self.steps
+        )
 
     def clone(self) -> Self:
         other = object.__new__(type(self))
@@ -98,7 +101,7 @@ class Value:
             (derived.shape,) = call.shapes([self.shape, *[value.shape for value in operands]])
             derived.steps = (*self.steps, Step(call.located(), derived.shape))
             derived.operands = (*self.operands, *operands)
-            return None if op.reshapes and not self.is_contiguous() else derived
+            return None if op.needs_contiguous and not self.is_contiguous() else derived
         layout = _derive_layout(op, self.shape, self.layout, **call.attributes)
         if layout is None:
             return None

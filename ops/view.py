@@ -158,29 +158,25 @@ class View(Value):
         return int.from_bytes(np.packbits(marks, bitorder="little").tobytes(), "little")
 
 
-class Selection:
-    """An access to the elements of a view that other arrays, such as indices, pick out."""
+class Part:
+    """An access that is ordered like its view, but may touch fewer of its elements."""
 
-    def __init__(
-        self, view: View, select: Callable[[Buffer], Buffer], indices: Sequence[View]
-    ) -> None:
-        self._view = view
-        self._select = select
-        self._indices = indices
+    def __init__(self, view: View) -> None:
+        self.view = view
 
     @property
     def variable(self) -> Variable:
-        return self._view.variable
+        return self.view.variable
 
     @property
     def box(self) -> Box:
-        return self._view.box
+        return self.view.box
 
     def element_count(self) -> int:
-        return self._view.element_count()
+        return self.view.element_count()
 
     def elements(self) -> int:
-        return self._view.elements(None if failure_in(reads_of(self._indices)) else self._select)
+        raise NotImplementedError
 
 
 def reads_of(views: Iterable[View]) -> list[Access]:

@@ -63,7 +63,9 @@ def asarray(
         fits = obj.dtype == (check_dtype(obj.dtype) if dtype is None else dtype)
         if fits and obj.flags.c_contiguous:
             shared = View.of(obj.view(np.ndarray), choose_device(device))
-            return wrap(shared if obj.flags.writeable else shared.with_kind(Kind.READ_ONLY))
+            # A loop's steps would all share it, where plain Python might make it anew.
+            writable = obj.flags.writeable and not dispatch.is_capturing()
+            return wrap(shared if writable else shared.with_kind(Kind.READ_ONLY))
     if copy is False:
         raise ValueError(
             "asarray: unable to avoid a copy; copy=False takes an ndflow array or a C-contiguous "

@@ -67,8 +67,12 @@ def randint(
     dtype = check_dtype(dtype)
     if dtype.kind not in "iub":
         raise TypeError(f"randint: dtype must be an integer type, got {dtype}")
-    if isinstance(low, int | np.integer) and isinstance(high, int | np.integer) and low >= high:
-        raise ValueError(f"randint: low must be less than high, got {low} and {high}")
+    if isinstance(low, int | np.integer) and isinstance(high, int | np.integer):
+        least, greatest = (
+            (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        if not least <= low < high <= greatest + 1:
+            raise ValueError(f"randint: need low < high, within {dtype}, got {low} and {high}")
     return _draw(ops.RANDINT, [low, high], size, dtype, device)
 
 
@@ -120,6 +124,8 @@ def _draw(
     device = choose_device(device or device_of(parameters))
     inputs = [to_value(parameter, device) for parameter in parameters]
     dispatch.common_device(op.name, inputs)
+    if any(value.dtype.kind == "c" for value in inputs):
+        raise TypeError(f"{op.name}: the parameters must be real numbers, got a complex one")
     shape = None if size is None else to_shape(size)
     attributes = {"size": shape, "dtype": dtype, "key": keys.stream.get().next_key()}
     return wrap(dispatch.apply(op, inputs, attributes, device)[0])

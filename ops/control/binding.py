@@ -13,7 +13,7 @@ from ndflow.ops.dispatch import Operand
 from ndflow.ops.graph import Graph
 from ndflow.ops.registry import Attributes, Call
 from ndflow.ops.values import Kind, Type, Value
-from ndflow.ops.view import TrackedChunk, View, constant
+from ndflow.ops.view import TrackedChunk, View
 from ndflow.storage.device import Device
 
 # A user's function, with its nested arguments and results flattened.
@@ -31,15 +31,6 @@ class Signature(NamedTuple):
     kind: Kind
 
 
-def as_value(operand: Operand, device: Device) -> Value:
-    if isinstance(operand, Value):
-        return operand
-    number = constant(operand, None, device)
-    if number.dtype.kind not in "bifc":
-        raise OverflowError(f"the Python integer {operand} does not fit in int64")
-    return number.with_kind(Kind.WEAK)
-
-
 def record(
     function: Function, parameters: Sequence[Signature], site: Site, device: Device
 ) -> Capture:
@@ -49,7 +40,7 @@ def record(
         recording.add_parameter(*parameter)
     with recording.recording():
         for result in function(recording.parameters):
-            recording.add_result(as_value(result, device))
+            recording.add_result(dispatch.as_value(result, device))
     return recording
 
 

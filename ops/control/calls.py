@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ndflow.engine._site import user_site
 from ndflow.ops import dispatch
-from ndflow.ops.capture import Capture
+from ndflow.ops.capture import Capture, memory_of, origin
 from ndflow.ops.control import kernels
 from ndflow.ops.control.binding import (
     Binding,
     Function,
     Signature,
     SignatureError,
-    as_value,
     record,
 )
-from ndflow.ops.dispatch import Operand, promotable
+from ndflow.ops.dispatch import Operand, as_value, promotable
 from ndflow.ops.families.elementwise import result_type
 from ndflow.ops.shapes import compatible, generalize
 from ndflow.ops.values import IMMUTABLE, Kind, Type, Value
@@ -37,13 +35,8 @@ def foreach(
     device = _device("foreach", [*data, *states])
     sequences = [as_value(operand, device) for operand in data]
     length = kernels.check_lengths([value.shape for value in sequences])
-    slices = []
-    for value in sequences:
-        shape = None if value.shape is None else value.shape[1:]
-        kind = Kind.SCALAR if shape == () else Kind.READ_ONLY
-        slices.append(Signature(value.type._replace(shape=shape), kind))
     loop = _Loop("foreach", states, device, keep_shapes=True)
-    binding = loop.capture([body], slices, names)
+    binding = loop.capture([body], sequences, names)
     attributes = {"body": binding.graphs[0], "names": tuple(names()), "data_count": len(data)}
     operands = [*sequences, *loop.initial_values()]
     return binding.apply(kernels.FOREACH, operands, loop.results(length), attributes)
@@ -87,6 +80,13 @@ def cond(predicate: Operand, branches: Sequence[Function], names: Names) -> list
 
 def _device(name: str, operands: Sequence[Operand]) -> Device:
     return dispatch.common_device(name, [item for item in operands if isinstance(item, Value)])
+
+
+def _slice_of(data: Value) -> Signature:
+    shape = None if data.shape is None else data.shape[1:]
+    return Signature(
+        data.type._replace(shape=shape), Kind.SCALAR if shape == () else Kind.READ_ONLY
+    )
 
 
 def _rank_differs(first: Value | Type, second: Value) -> bool:
@@ -148,12 +148,20 @@ class _Loop:
         self.recordings: list[Capture] = []
 
     def capture(
-        self, functions: Sequence[Function], slices: Sequence[Signature], names: Names
+        self, functions: Sequence[Function], data: Sequence[Value], names: Names
     ) -> Binding:
         """Capture again until the variables' signatures stop widening. The body comes last."""
+        slices = list(map(_slice_of, data))
         while True:
             parameters = [*slices, *self._variables]
-            self.recordings = [record(f, parameters, self._site, self._device) for f in functions]
+            try:
+                self.recordings = [
+                    record(f, parameters, self._site, self._device) for f in functions
+                ]
+            except (IndexError, ValueError):
+                if self._keep_shapes or not self._forget_zeros():
+                    raise
+                continue
             split = len(names()) - len(self._variables)
             following = self.recordings[-1].results[split:]
             columns = zip(names()[split:], self._initial, self._variables, following, strict=True)
@@ -162,7 +170,7 @@ class _Loop:
                 break
             self._variables = widened
         binding = Binding(self.recordings)
-        self._refuse_shared_writes(binding, names()[split:], len(slices))
+        self._refuse_shared_writes(binding, names()[split:], data)
         return binding
 
     def initial_values(self) -> list[Value]:
@@ -182,6 +190,17 @@ class _Loop:
             kind = _result_kind(kind, value.kind) if type.shape == () else Kind.WRITABLE
             results.append(Signature(type, kind))
         return results
+
+    def _forget_zeros(self) -> bool:
+        """Make empty extents unknown, since a body may well be guarded against them."""
+        before = self._variables
+        self._variables = [
+            Signature(
+                type._replace(shape=type.shape and tuple(n or None for n in type.shape)), kind
+            )
+            for type, kind in before
+        ]
+        return self._variables != before
 
     def _widen(self, name: str, initial: Value, before: Signature, after: Value) -> Signature:
         """Return a signature that covers a variable both before and after a step."""
@@ -206,16 +225,20 @@ class _Loop:
             raise change("dtype", dtype, after.dtype, "start it with that dtype, or use astype")
         if after.kind is not Kind.WEAK and after.device is not device:
             raise change("device", device, after.device, "move it back with to_device")
+        if kind is Kind.WRITABLE and after.kind in IMMUTABLE:
+            kind = Kind.SCALAR  # as it is at every step but the first
         if shape is not None and not self._keep_shapes:
             shape = generalize(shape, (None,) * len(shape) if after.shape is None else after.shape)
         return Signature(Type(shape, dtype, device), kind)
 
-    def _refuse_shared_writes(self, binding: Binding, names: Sequence[str], slices: int) -> None:
+    def _refuse_shared_writes(
+        self, binding: Binding, names: Sequence[str], data: Sequence[Value]
+    ) -> None:
         """Refuse a variable that shares memory with another array, if either is written to.
 
         The next step was captured as if each variable had memory of its own.
         """
-        body = self.recordings[-1]
+        body, slices = self.recordings[-1], len(data)
         cells = [parameter.cell for parameter in body.parameters]
         following = [result.cell for result in body.results[len(body.results) - len(names) :]]
         written = {
@@ -227,10 +250,14 @@ class _Loop:
         for _ in names:  # Memory that is passed on to a written variable is written later.
             passed = {following[position] for position in written}
             written |= {i for i, cell in enumerate(cells[slices:]) if cell in passed}
-        uses = Counter(following)
+        outside = {cell: memory_of(value) for cell, value in zip(cells, data, strict=False)}
+        outside |= {cell: origin(base) for base, cell in body.closures.items()}
+        changing = set(map(origin, binding.written))
         for position, cell in enumerate(following):
-            shared = uses[cell] > 1 or cell.outer is not None or cell in cells[:slices]
-            if (shared and position in written) or cell.outer in binding.written:
+            if body.results[position - len(names)].kind in IMMUTABLE:
+                continue
+            shared = following.count(cell) > 1 or cell in outside
+            if (shared and position in written) or outside.get(cell) in changing:
                 raise SignatureError(
                     f"{self._name}: the new value of {names[position]} shares memory with another "
                     "array, and the loop writes to one of them in place; return a copy() of it"

@@ -26,13 +26,13 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import describe
 from ndflow.engine._variable import Access, failure_in
 from ndflow.ops import eager, fusion, tasks
-from ndflow.ops.families.creation import CONVERT_NUMBER
 from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.families.numbers import CONVERT_NUMBER
 from ndflow.ops.graph import UPDATE, Graph, Node
 from ndflow.ops.registry import Call, Op, ViewOp
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Type, with_operands
-from ndflow.ops.view import TrackedChunk, View, creations_of, reads_of
+from ndflow.ops.view import Part, TrackedChunk, View, creations_of, reads_of
 from ndflow.storage.pool import Buffer
 
 Result = TypeVar("Result")
@@ -65,6 +65,19 @@ class _Failed(Exception):
     """Inner work has failed. The failure is in the driver's scope."""
 
 
+class _PossibleWrite(Part):
+    """A region of a closure that the op may write. Success ends only the failures overwritten."""
+
+    _spared = 0
+
+    def spare_failures_of(self, shadow: TrackedChunk) -> None:
+        for stain in shadow.variable.stains if shadow.variable else ():
+            self._spared |= stain.elements
+
+    def elements(self) -> int:
+        return self.view.elements() & ~self._spared
+
+
 class Driver:
     def __init__(self, call: Call, inputs: Sequence[View], path: Path = ()) -> None:
         self.call = call
@@ -72,14 +85,16 @@ class Driver:
         self.interface: Interface = call.attributes["interface"]
         self._inputs = inputs
         self._results = [View.new(type) for type in self.interface.results]
+        self._shadows: dict[TrackedChunk, TrackedChunk] = {}
         self._turn_ends = 0.0
 
     def push(self, reads: Sequence[View], writes: Sequence[View]) -> list[View]:
         """Push the op and return its results. Of its closures, it uses just these regions."""
         operands = self._inputs[: self.interface.operands]
-        # A failure in a closure that is only read matters if, and when, a node reads it.
-        sources = reads_of([*operands, *writes])
-        sources += [access for view in reads for access in view.prerequisites()]
+        # A failure in a closure matters only if, and when, a node reads it.
+        sources = reads_of(operands)
+        sources += [access for view in (*reads, *writes) for access in view.prerequisites()]
+        self._writes = list(map(_PossibleWrite, writes))
         self._device = self._inputs[0].device
         self._operation = Operation(
             self.call.op.name,
@@ -87,7 +102,7 @@ class Driver:
             self._device,
             self._start,
             [*sources, *reads],
-            [*creations_of(self._results), *writes],
+            [*creations_of(self._results), *self._writes],
             sources=sources,
             asynchronous=True,
         )
@@ -167,7 +182,7 @@ class Driver:
         failure = self._scope.failure
         if failure and not failure.escaped and failure.site != self.call.where:
             failure.error.add_note(f"ndflow: inside {describe(self.call.op.name, self.call.where)}")
-        self._inputs = self._results = []
+        del self._inputs, self._results, self._writes, self._shadows
         self._done(failure)
 
     def _run(self) -> Steps[None]:
@@ -184,17 +199,18 @@ class Driver:
         if self._scope.failure is None:
             for result, final in zip(self._results, finals, strict=True):
                 result.chunk.buffer = final.chunk.buffer
+            for write in self._writes:
+                write.spare_failures_of(self._shadows[write.view.chunk])
 
     def _compute(self) -> Steps[list[View]]:
         """Run the kernel, and return its results in chunks that the outputs can take over."""
         split = self.interface.operands
         for position in self.interface.written:
             self._inputs[split + position].chunk.materialize()
-        shadows: dict[TrackedChunk, TrackedChunk] = {}
-        inputs = [_shadow(view, shadows) for view in self._inputs]
+        inputs = [_shadow(view, self._shadows) for view in self._inputs]
         attributes = {k: v for k, v in self.call.attributes.items() if k != "interface"}
         results = yield from self.call.op.kernel(self, inputs[:split], inputs[split:], **attributes)
-        taken = set(shadows.values())
+        taken = set(self._shadows.values())
         finals = []
         for view, type in zip(results, self.interface.results, strict=True):
             if view.chunk in taken or not view.is_whole() or view.type[1:] != type[1:]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.families.elementwise import requested_shape
-from ndflow.ops.inference import Known, forward, given_dtype, like_first
+from ndflow.ops.inference import forward, given_dtype, like_first, no_extents
 from ndflow.ops.registry import Late, Op
 from ndflow.ops.shapes import Extents, broadcast, check_axis
 from ndflow.storage.pool import Buffer, DType
@@ -23,10 +23,6 @@ def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: DType) -> Extents:
     if not math.isfinite(length):
         raise ValueError(f"cannot count from {start} to {stop} in steps of {step}")
     return (max(math.ceil(length), 0),)
-
-
-def _no_extents(inputs: Known, outputs: Known, **attributes: Any) -> tuple[Known, Known]:
-    return inputs, [()]
 
 
 def _extent(source: Buffer, *, axis: int) -> Buffer:
@@ -65,17 +61,9 @@ ZEROS_LIKE = Op(
 EXTENT = Op(
     "extent",
     _extent,
-    _no_extents,
+    no_extents,
     forward(lambda source, axis: np.dtype(np.int64)),
     returns_scalar=True,
     shape_only=True,
     work=lambda inputs, outputs: 1,
-)
-# Converts a captured Python number as NumPy converts a real one: an integer must fit.
-CONVERT_NUMBER = Op(
-    "convert_number",
-    lambda number, dtype: np.array(number.item(), dtype),
-    _no_extents,
-    given_dtype,
-    returns_scalar=True,
 )

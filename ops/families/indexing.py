@@ -6,6 +6,7 @@ an `Indices` or a `Mask`. The arrays themselves are the op's last inputs, in the
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -126,6 +127,16 @@ def _sliced(layout: Layout, result: FixedShape, *, key: Key) -> Layout:
     return layout.select([*key[:place], *everything, *key[place + 1 :]])
 
 
+def _picks_one_block(*, key: Key) -> bool:
+    """Tell whether a key is integers, then one unbroken range, and then only whole axes."""
+    entries = (entry for entry in key if entry is not None)
+    first, *rest = [
+        *itertools.dropwhile(lambda entry: type(entry) in (int, Late), entries),
+        Slice(),
+    ]
+    return (first is ... or first.step in (None, 1)) and all(e in (..., Slice()) for e in rest)
+
+
 def _numpy_key(key: Key, arrays: Sequence[Buffer]) -> Key:
     remaining = iter(arrays)
     entries = (next(remaining) if type(entry) in (Indices, Mask) else entry for entry in key)
@@ -199,7 +210,13 @@ def _take(source: Buffer, indices: Buffer, *, axis: int | None, **attributes: An
     return np.take(source, indices.astype(np.intp, copy=False), axis)
 
 
-INDEX = ViewOp("index", kernel=_sliced, infer_shape=forward(_index_shape), takes_late=True)
+INDEX = ViewOp(
+    "index",
+    kernel=_sliced,
+    infer_shape=forward(_index_shape),
+    takes_late=True,
+    keeps_contiguous=_picks_one_block,
+)
 GATHER = Op(
     "index",
     _gather,

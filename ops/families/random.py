@@ -53,8 +53,11 @@ def _distribution(name: str, draw: Callable[..., None]) -> Op:
 
 
 def _uniform(generator: np.random.Generator, out: Buffer, low: Buffer, high: Buffer) -> None:
+    width = np.subtract(high, low, dtype=np.float64)
+    if not np.isfinite(width).all():
+        raise OverflowError(f"uniform: the range from {low} to {high} is not finite")
     generator.random(dtype=out.dtype, out=out)
-    out *= high - low
+    out *= width.astype(out.dtype)
     out += low
 
 

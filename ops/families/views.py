@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,11 +119,13 @@ def _strided(layout: Layout, result: FixedShape, *, window: Layout) -> Layout | 
     return window._replace(offset=layout.offset + window.offset) if layout.is_contiguous() else None
 
 
-RESHAPE = ViewOp(
-    "reshape", kernel=_reshaped, infer_shape=_reshape_shape, takes_late=True, reshapes=True
+_in_order = functools.partial(ViewOp, keeps_contiguous=lambda **attributes: True)
+
+RESHAPE = _in_order(
+    "reshape", kernel=_reshaped, infer_shape=_reshape_shape, takes_late=True, needs_contiguous=True
 )
-EXPAND_DIMS = ViewOp("expand_dims", kernel=_reshaped, infer_shape=forward(_expand_dims_shape))
-SQUEEZE = ViewOp("squeeze", kernel=_reshaped, infer_shape=forward(_squeeze_shape))
+EXPAND_DIMS = _in_order("expand_dims", kernel=_reshaped, infer_shape=forward(_expand_dims_shape))
+SQUEEZE = _in_order("squeeze", kernel=_reshaped, infer_shape=forward(_squeeze_shape))
 BROADCAST_TO = ViewOp(
     "broadcast_to",
     kernel=lambda layout, result, shape: layout.broadcast(result),
@@ -139,5 +142,6 @@ STRIDED = ViewOp(
     "strided",
     kernel=_strided,
     infer_shape=lambda inputs, outputs, window: (inputs, [window.shape]),
-    reshapes=True,
+    needs_contiguous=True,
+    keeps_contiguous=lambda window: window.is_contiguous(),
 )

@@ -62,8 +62,9 @@ def test_a_mask_that_keeps_nothing():
 def test_views_of_an_unknown_shape_are_real_views(any_engine):
     kept = masked(np.zeros((3, 2)))
     kept[1:][::-1][0] = 5
-    kept.reshape(-1)[0] = 7
-    kept.T.reshape(-1)[:] = 9  # This cannot be proved a view, so it is a copy.
+    kept[:1].reshape(-1)[0] = 7
+    kept[:, :1].reshape(-1)[:] = kept[::2].reshape(-1)[:] = 8  # not proved views, so copies
+    kept.T.reshape(-1)[:] = 9
     assert kept.tolist() == [[7, 0], [0, 0], [5, 5]]
 
 

@@ -63,6 +63,11 @@ def branch(first, second):
         (lambda: scan(lambda x, s: (x, s[:1])), ValueError, "only while_loop lets extents change"),
         (lambda: scan(lambda x, s: (x.__iadd__(1), s)), ValueError, "read-only"),
         (lambda: scan(lambda x, s: (x @ nd.ones(3), s)), ValueError, "matmul"),
+        (
+            lambda: scan(lambda x, s: (nd.asarray(np.ones(2), copy=False).__iadd__(x), s)),
+            ValueError,
+            "read-only",
+        ),
         (lambda: scan(print, []), ValueError, "at least one array"),
         (lambda: scan(print, [1, 2]), ValueError, "rank 1 or more"),
         (lambda: scan(print, [nd.ones(2), nd.ones(3)]), ValueError, "equally long"),
@@ -128,3 +133,14 @@ def test_variables_that_share_memory_are_refused_only_if_it_could_show():
     assert shares(writes=False)[0].tolist() == [[0, 0], [0, 0], [1, 1]]
     with pytest.raises(ValueError, match=r"states\[0\] shares memory.*copy\(\)"):
         shares(writes=True)
+
+
+def test_a_slice_of_data_that_the_body_changes_cannot_be_carried():
+    data = nd.ones((3, 2))
+
+    def body(row, state):
+        data[:] += 1
+        return None, row
+
+    with pytest.raises(ValueError, match="shares memory"):
+        scan(body, data)

@@ -268,3 +268,70 @@ def test_a_failure_that_depends_on_values_is_raised_at_the_read(call, expected, 
     result = call(masked(np.array([1, 2])))
     with pytest.raises(expected, match=message):
         result.wait_to_read(DEADLINE)
+
+
+def test_a_reshaped_row_is_still_a_view():
+    a = nd.zeros((3, 4))
+
+    def step(i):
+        a[i].reshape(2, 2)[0, 1] = 7
+        a[i:].ravel()[0] = 1
+        return None, i + 1
+
+    nd.while_loop(lambda i: i < 3, step, nd.array(0))
+    assert a.tolist() == [[1, 7, 0, 0]] * 3
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(i > 0) + (i > 1)",
+        "(i > 1) - (i < 1)",
+        "10.0 ** -i",
+        "-7 // (i + 1) % 3",
+        "i / 2",
+        "1 << i",
+    ],
+)
+def test_a_counter_follows_pythons_arithmetic(expression):
+    (outputs,) = count_to(3, lambda i: (eval(expression, {"i": i}), []))
+    assert_same(outputs, np.array([eval(expression, {"i": i}) for i in range(3)]))
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected", "message"),
+    [
+        ("1 // i", ZeroDivisionError, "zero"),
+        ("2 ** (i + 62)", OverflowError, "int64"),
+        ("10 ** -i", ValueError, "as a float"),
+    ],
+)
+def test_a_counter_never_goes_wrong_silently(expression, expected, message):
+    (outputs,) = count_to(3, lambda i: (eval(expression, {"i": i}), []))
+    with pytest.raises(expected, match=message):
+        outputs.wait_to_read(DEADLINE)
+
+
+def test_a_body_may_guard_against_an_empty_variable():
+    def step(i, cache):
+        last = nd.cond(cache.shape[0] > 0, lambda: cache[-1], lambda: nd.zeros(2))
+        return None, [nd.concat([cache, last[None] + 1])]
+
+    assert count_to(2, step, nd.zeros((0, 2)))[1].tolist() == [[1, 1], [2, 2]]
+    firsts, _ = nd.while_loop(lambda w: w.shape[0] > 0, lambda w: (w[0], w[1:]), nd.zeros(0))
+    assert firsts.shape == (0,)
+
+
+def test_a_failure_in_a_closure_ends_just_where_the_body_overwrites_it():
+    a = nd.zeros(4)
+    fail(a[:3])
+
+    def step(i):
+        a[i] = 5
+        return None, []
+
+    untaken = nd.cond(False, lambda: a.__setitem__(..., 9) or 1, lambda: 2)
+    count_to(2, step)
+    assert (untaken.item(), a[:2].tolist(), a[3].item()) == (2, [5, 5], 0)
+    with pytest.raises(KeyError):
+        a[2].item()

@@ -26,6 +26,14 @@ def test_without_a_shape_rule_the_shape_is_dynamic(any_engine, gate):
     assert_same(following, [host[1] + 1, host.T, host.sum(), host[0, 1], host.ravel()])
 
 
+def test_a_write_that_depends_on_an_unknown_rank_is_refused():
+    x = nd.register_op("copy", np.copy)(nd.zeros((2, 2)))
+    with pytest.raises(ValueError, match="rank of x is unknown"):
+        x[0][0] = 1
+    x[0, ...][0] = 1
+    assert x.tolist() == [[1, 0], [0, 0]]
+
+
 def test_rules_give_shapes_and_dtypes_at_the_call():
     split = nd.register_op(
         "frexp",
