@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 from ndflow.engine._site import Site, describe
 
 # A program that never looks at its failures must not grow with them.
 MOST_UNSEEN = 1000
+
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def add_note(error: BaseException, text: str) -> None:
+    """Add a note once. Unlike the method, this also works on a frozen exception."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list) and f"ndflow: {text}" not in notes:
+        notes.append(f"ndflow: {text}")
 
 
 class Cancelled(Exception):
@@ -29,9 +41,13 @@ class Failure:
         self.traceback = error.__traceback__
         self.seen = isinstance(error, Cancelled)
         self.escaped = False  # from the loop or branch in which it arose, if any
-        error.add_note(f"ndflow: raised by {describe(name, site)}")
-        # The frames' locals would keep the operation's buffers alive.
-        traceback.clear_frames(self.traceback)
+        add_note(error, f"raised by {describe(name, site)}")
+        # The frames' locals would keep the operation's buffers alive. Clearing the frame of a
+        # suspended generator or coroutine would end it.
+        for frame, _ in traceback.walk_tb(self.traceback):
+            if not frame.f_code.co_flags & _RESUMABLE:
+                with suppress(RuntimeError):  # It is still running.
+                    frame.clear()
 
     def observe(self) -> BaseException:
         """Return the exception for a reader, without the tracebacks of earlier readers."""

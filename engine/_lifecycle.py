@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import sys
 import time
@@ -17,8 +18,9 @@ from ndflow.engine._site import describe
 from ndflow.engine._trace import tracing
 from ndflow.engine._waits import waits_for_all
 
-# At exit, how long loops may go on, and how long a missing `done` is waited for.
+# At exit, how long a missing `done` is waited for, and how long before a slow exit is explained.
 _GRACE_SECONDS = 2.0
+_QUIET_ROUNDS = 5
 
 _process_trace = ExitStack()
 
@@ -72,22 +74,26 @@ def _start_child() -> None:
 def _exit() -> None:
     """Finish the queued work while Python is still whole, then report what is left over."""
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    scheduler.closing = True
     with _process_trace:
-        if not _drain(0 if interrupted else _GRACE_SECONDS):
-            scheduler.closing = True
-            _drain_while_busy(0.1 if interrupted else _GRACE_SECONDS, patient=not interrupted)
+        for round in itertools.count(1):
+            if _drain(0.1 if interrupted else _GRACE_SECONDS):
+                break
+            if interrupted or not scheduler.is_busy():
+                _name_running("at exit, this had not ended")
+                break
+            if round == _QUIET_ROUNDS:
+                _name_running("waiting to exit until this ends")
     report_unseen()
+
+
+def _name_running(headline: str) -> None:
     with scheduler.lock:
-        stuck = [operation for operation in scheduler.pending if operation.state == RUNNING]
-    for operation in stuck:
-        cause = "never called done()" if operation.asynchronous else "was still running"
+        running = [other for other in scheduler.pending if other.state == RUNNING and other.scope]
+    for operation in running:
+        detail = " (done() was not called)" if operation.asynchronous else ""
         where = describe(operation.name, operation.site)
-        print(f"ndflow: at exit, an operation {cause}: {where}", file=sys.stderr)
-
-
-def _drain_while_busy(grace: float, *, patient: bool) -> None:
-    while not _drain(grace) and patient and scheduler.is_busy():
-        pass
+        print(f"ndflow: {headline}{detail}: {where}", file=sys.stderr)
 
 
 def _drain(seconds: float) -> bool:

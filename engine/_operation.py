@@ -32,14 +32,13 @@ class Scope:
     oldest failure, whichever happens first, is the owner's to report.
     """
 
-    __slots__ = ("cutoff", "failure", "finished", "owner", "pending", "watchers", "weight")
+    __slots__ = ("cutoff", "failure", "owner", "pending", "rank", "watchers")
 
     def __init__(self, owner: Operation | None = None) -> None:
         self.owner = owner
+        self.rank = owner.rank if owner else None  # that its operations take
         self.failure: Failure | None = None
         self.pending = 0
-        self.finished = 0
-        self.weight = 0
         # Operations that are pushed as soon as their condition on this scope holds.
         self.watchers: dict[Operation, Callable[[], bool]] = {}
         self.cutoff = math.inf  # Operations younger than this age are cancelled.
@@ -59,16 +58,23 @@ current_scope: ContextVar[Scope] = ContextVar("ndflow.scope", default=root_scope
 current_operation: ContextVar[Operation | None] = ContextVar("ndflow.operation", default=None)
 
 
+def running_operation() -> Operation | None:
+    """Return the operation that the caller is part of. A task that it started may outlive it."""
+    operation = current_operation.get()
+    return None if operation is None or operation.state == FINISHED else operation
+
+
 class Operation:
     """A function with the accesses that order it.
 
     - `device` names the queue whose workers run it. With None, it is run by whichever thread
-      makes it ready, so it must be brief and never wait.
+      makes it ready, so it must be brief, never wait, and bear being run twice.
     - A failure in `sources` (by default, the reads) becomes its outcome, and it does not run.
       A successful write ends the failures of the elements written.
     - An `asynchronous` function gets a `done` callback, and holds its accesses until it calls it.
     - The engine's own errands are not `owned`: no scope counts or cancels them.
-    - `weight` is the bytes that wait on its account, for backpressure.
+    - `size` is the bytes that it will allocate. `uploaded` and `parked` are bytes that wait in
+      memory for it to run: host data, and results that were computed early.
     """
 
     __slots__ = (
@@ -82,14 +88,17 @@ class Operation:
         "holds_up",
         "name",
         "origin",
+        "parked",
         "priority",
+        "rank",
         "reads",
         "scope",
         "site",
+        "size",
         "sources",
         "state",
         "successors",
-        "weight",
+        "uploaded",
         "writes",
     )
 
@@ -116,13 +125,16 @@ class Operation:
         self.sources = sources
         self.priority = priority
         self.asynchronous = asynchronous
-        self.scope = current_scope.get() if owned else None
+        scope, parent = current_scope.get(), running_operation()
+        self.scope = scope if owned else None
         self.age = next(ages)
-        # Work pushed by an operation counts as pushed when that operation was.
-        parent = current_operation.get()
+        # For `waitall`, work pushed by an operation counts as pushed when that operation was.
         self.origin: int = parent.origin if parent else self.age
+        # Its place in the ready queue. What an operation pushes goes ahead of younger work, so
+        # that started work ends before more begins.
+        self.rank: int = (parent or self).age if scope.rank is None else scope.rank
         self.state = NEW
-        self.weight = 0
+        self.size = self.uploaded = self.parked = 0
         self.blockers: set[Operation] = set()
         self.successors: list[Operation] = []
         self.claims: list[tuple[Variable, Box]] = []
@@ -136,6 +148,17 @@ class Operation:
                 return True
             operation = operation.scope.owner
         return False
+
+    def is_early(self) -> bool:
+        """Tell whether its result would only sit in memory, behind work that is not yet ready."""
+        if not self.size or not self.successors:
+            return False
+        for successor in self.successors:
+            # A sample will do, and keeps a wide fan-in from costing its square.
+            others = itertools.islice(successor.blockers, 8)
+            if not any(other.state == WAITING and other is not self for other in others):
+                return False
+        return True
 
     def leads_to(self, target: Operation) -> bool:
         """Tell whether `target` cannot finish before this operation has."""

@@ -5,7 +5,8 @@ Invariants:
 - Users' code never runs under it. Only inline kernels do, which are brief, built in, and never
   call back into the engine.
 - An operation waits only for operations linked before it, so the links have no cycle.
-- `_link` may be repeated, so a push that Ctrl-C interrupts is completed, not left half made.
+- `_link`, `_retire` and `_run_errands` may be repeated, so whatever Ctrl-C interrupts is
+  completed, not left half made.
 - An operation drops its references before its successors are released, so memory is back in
   the pool by the time that a wait for it returns.
 """
@@ -15,8 +16,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import Context
+from typing import TypeVar
 
 from ndflow.engine._failure import MOST_UNSEEN, Cancelled, Failure, remember, report_unseen
+from ndflow.engine._load import load
 from ndflow.engine._operation import (
     FINISHED,
     NEW,
@@ -32,6 +35,8 @@ from ndflow.engine._recorder import Recorder
 from ndflow.engine._settings import settings
 from ndflow.engine._variable import Access, failure_in, record_write
 from ndflow.engine._workers import ReadyQueue, this_thread
+
+Result = TypeVar("Result")
 
 
 class Scheduler:
@@ -54,15 +59,12 @@ class Scheduler:
         errands: list[Operation] = []
         try:
             with self.lock:
-                try:
-                    self._link(operation, after, errands)
-                except BaseException:
-                    errands.clear()
-                    self._link(operation, after, errands)
-                    raise
-        finally:
+                _complete(self._link, operation, after, errands)
             if errands:
                 self._run_errands(errands)
+        except BaseException:
+            self._run_errands(errands)
+            raise
 
     def push_when(self, scope: Scope, condition: Callable[[], bool], operation: Operation) -> None:
         """Push an operation as soon as `condition`, on the counts of `scope`, holds."""
@@ -115,9 +117,10 @@ class Scheduler:
                 variable.ledger.clear()
             operation.state = FINISHED
             if operation.scope:
-                operation.scope.pending = operation.scope.weight = 0
+                operation.scope.pending = 0
                 operation.scope.watchers.clear()
         self.pending = {}
+        load.clear()
 
     def _link(
         self, operation: Operation, after: Iterable[Operation], errands: list[Operation]
@@ -142,7 +145,7 @@ class Scheduler:
             operation.claims = claims
             if operation.scope:
                 operation.scope.pending += 1
-                operation.scope.weight += operation.weight
+            load.uploaded += operation.uploaded
             operation.state = WAITING
         self.pending[operation] = None
         for blocker in operation.blockers:
@@ -173,14 +176,13 @@ class Scheduler:
     def _run_errands(self, errands: list[Operation]) -> None:
         """Run the ready operations that have no device, and those that they release."""
         while errands:
-            operation = errands.pop()
-            try:
-                assert operation.function is not None
+            operation = errands[0]
+            if operation.function is not None:
                 operation.function()
-            finally:
                 operation.function = None
-                with self.lock:
-                    self._retire(operation, None, errands, None)
+            with self.lock:
+                _complete(self._retire, operation, None, errands, None)
+            del errands[0]
 
     def _execute(self, operation: Operation) -> Operation | None:
         """Run an operation on this worker, and return the one that it should run next."""
@@ -209,12 +211,16 @@ class Scheduler:
         if failure:
             report_unseen(keep=MOST_UNSEEN - 1)
         errands: list[Operation] = []
-        with self.lock:
-            if operation.state == FINISHED:  # It was failed by a fork.
-                return None
-            successor = self._retire(operation, failure, errands, queue)
-        if errands:
+        try:
+            with self.lock:
+                if operation.state == FINISHED:  # It was failed by a fork.
+                    return None
+                successor = _complete(self._retire, operation, failure, errands, queue)
+            if errands:
+                self._run_errands(errands)
+        except BaseException:
             self._run_errands(errands)
+            raise
         return successor
 
     def _retire(
@@ -230,12 +236,18 @@ class Scheduler:
             variable.ledger.remove(operation, box)
         if operation.event:
             operation.event.finish(failure)
+        had_parked = operation.parked
+        load.end(operation)
+        if operation.scope and operation.state != FINISHED:
+            operation.scope.pending -= 1
         operation.state = FINISHED
         operation.reads = operation.writes = operation.sources = ()
         operation.claims = []
-        del self.pending[operation]
+        self.pending.pop(operation, None)
         if operation.scope:
-            self._leave_scope(operation, operation.scope, failure, errands)
+            self._tell_scope(operation, operation.scope, failure, errands)
+        if had_parked and queue is not None:
+            queue.resume()
 
         kept = None
         for successor in operation.successors:
@@ -248,7 +260,7 @@ class Scheduler:
                 self._make_ready(successor, errands)
         operation.successors = []
         if kept is not None and queue is not None:
-            if not queue.has_priority_over(kept):
+            if queue.lets_pass(kept):
                 kept.state = RUNNING
                 return kept
             self._make_ready(kept, errands)
@@ -257,20 +269,26 @@ class Scheduler:
     def _may_follow(self, successor: Operation, queue: ReadyQueue) -> bool:
         return successor.device is not None and self._queue_of(successor) is queue
 
-    def _leave_scope(
+    def _tell_scope(
         self, operation: Operation, scope: Scope, failure: Failure | None, errands: list[Operation]
     ) -> None:
-        scope.pending -= 1
-        scope.finished += 1
-        scope.weight -= operation.weight
         if failure and scope.owner is None:
             remember(failure)
         elif failure:
             scope.fail(failure, operation.age)
         if scope.watchers:
             for watcher in [watcher for watcher, holds in scope.watchers.items() if holds()]:
-                del scope.watchers[watcher]
                 self._link(watcher, (), errands)
+                del scope.watchers[watcher]
+
+
+def _complete(step: Callable[..., Result], *arguments: object) -> Result:
+    """Run a repeatable step to its end, even if Ctrl-C interrupts it."""
+    try:
+        return step(*arguments)
+    except BaseException:
+        step(*arguments)
+        raise
 
 
 def _call(operation: Operation, done: _Done | None) -> Failure | None:

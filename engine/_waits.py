@@ -10,13 +10,13 @@ Invariants:
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Generic, TypeVar
 
 from ndflow.engine._event_loops import new_signal
 from ndflow.engine._failure import Failure, take_unseen
-from ndflow.engine._operation import FINISHED, Operation, ages, current_operation
+from ndflow.engine._operation import FINISHED, Operation, ages, running_operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
 from ndflow.engine._variable import Access, failure_in
@@ -26,13 +26,13 @@ Result = TypeVar("Result")
 
 
 def nothing() -> None:
-    """The action of a wait that only waits."""
+    """The action of a wait, or the function of an operation, that only waits."""
 
 
 class Wait(Generic[Result]):
     """One wait for `reads` and for the operations `after`, which then takes `action`.
 
-    The action runs on the thread that ends the wait, or on a worker of `device` if one is given.
+    The action runs on the thread that ends the wait, or on a worker of `queue` if one is named.
     """
 
     _result: Result
@@ -43,12 +43,12 @@ class Wait(Generic[Result]):
         action: Callable[[], Result],
         *,
         after: Sequence[Operation] = (),
-        device: Hashable | None = None,
+        queue: str | None = None,
     ) -> None:
         self._reads = reads
         self._action = action
         self._after = after
-        self._device = device
+        self._queue = queue
         self._failure: Failure | None = None
         self._error: Exception | None = None
 
@@ -94,16 +94,16 @@ class Wait(Generic[Result]):
                     self._result = self._action()
             except Exception as error:
                 self._error = error
-            finally:
+            with suppress(RuntimeError):  # Woken already, if Ctrl-C made this run twice.
                 wake()
 
         return Operation(
-            "read", user_site(), self._device, act, self._reads, sources=(), owned=False
+            "read", user_site(), self._queue, act, self._reads, sources=(), owned=False
         )
 
     def _push(self, operation: Operation) -> None:
         scheduler.release_held()
-        waiting = operation.holds_up = current_operation.get()
+        waiting = operation.holds_up = running_operation()
         scheduler.push(operation, self._after)
         if waiting is None:
             return
@@ -133,7 +133,7 @@ def wait_to_write(
 
 def waits_for_all(name: str) -> Iterator[Wait[None]]:
     """Yield waits until all work pushed so far, and all that it pushes in turn, has ended."""
-    if running := current_operation.get():
+    if running := running_operation():
         raise RuntimeError(
             f"{name} inside operation '{running.name}' would wait for that operation itself; "
             "wait for the arrays that you need instead"

@@ -4,6 +4,7 @@ Invariants:
 - The scheduler's lock guards every field. Only `_work` and `stand_aside` take it themselves.
 - `_awake` counts the workers that are neither asleep nor standing aside. While operations are
   ready and there is room, one more is woken or started, so no wake-up is lost.
+- A worker leaves an early operation deferred only while another is awake, and not for long.
 - Workers are daemon threads: Python joins the other kind before exit handlers can drain them.
 """
 
@@ -15,8 +16,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ndflow.engine._load import STALL_SECONDS, load
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
+
+# How often in a row the head of the queue may be passed, so that an endless chain starves nobody.
+_MOST_PASSES = 32
 
 
 class _ThisThread(threading.local):
@@ -27,7 +32,7 @@ this_thread = _ThisThread()
 
 
 class ReadyQueue:
-    """Ready operations, by priority and then by age.
+    """Ready operations, by priority, rank and age.
 
     `execute` runs one, and may return a successor for the same worker to run next.
     """
@@ -38,9 +43,10 @@ class ReadyQueue:
         self._name = name
         self._lock = lock
         self._execute = execute
-        self._heap: list[tuple[int, int, Operation]] = []
+        self._heap: list[tuple[int, int, int, Operation]] = []
         self._sleepers: list[threading.Lock] = []
         self._awake = 0
+        self._passes = 0
         self._numbers = itertools.count()
         # One starts now, because an interpreter that is exiting may refuse new threads.
         self._rouse()
@@ -48,13 +54,24 @@ class ReadyQueue:
     def is_busy(self) -> bool:
         return self._awake > 0
 
-    def has_priority_over(self, operation: Operation) -> bool:
-        return bool(self._heap) and -self._heap[0][0] > operation.priority
-
     def put(self, operation: Operation) -> None:
         priority = 0 if settings.serial else operation.priority
-        heapq.heappush(self._heap, (-priority, operation.age, operation))
+        heapq.heappush(self._heap, (-priority, operation.rank, operation.age, operation))
         self._rouse()
+
+    def lets_pass(self, successor: Operation) -> bool:
+        """Tell whether the worker that freed `successor` may run it next, ahead of the queue."""
+        if load.should_defer(successor):
+            return False
+        if not self._heap:
+            return True
+        self._passes += 1
+        return self._passes <= _MOST_PASSES and successor.priority >= -self._heap[0][0]
+
+    def resume(self) -> None:
+        """Have a worker look at the queue again, in case one left it deferred."""
+        if self._heap and not load.should_defer(self._heap[0][-1]):
+            self._rouse()
 
     @contextmanager
     def stand_aside(self) -> Iterator[None]:
@@ -87,11 +104,14 @@ class ReadyQueue:
         except RuntimeError:
             self._awake -= 1  # No more threads are to be had: those that exist do the work.
 
-    def _take(self) -> Operation | None:
+    def _take(self, *, stalled: bool) -> Operation | None:
         while self._heap and self._awake <= settings.workers_per_queue:
-            operation = heapq.heappop(self._heap)[2]
+            if self._awake > 1 and not stalled and load.should_defer(self._heap[0][-1]):
+                break
+            operation = heapq.heappop(self._heap)[-1]
             if operation.state == READY:  # An interrupted push may have queued it twice.
                 operation.state = RUNNING
+                self._passes = 0
                 return operation
         return None
 
@@ -99,15 +119,19 @@ class ReadyQueue:
         this_thread.queue = self
         alarm = threading.Lock()
         alarm.acquire()
+        stalled = False
         while True:
             with self._lock:
-                operation = self._take()
+                if stalled and not alarm.acquire(blocking=False):  # Nobody has woken it meanwhile.
+                    self._sleepers.remove(alarm)
+                    self._awake += 1
+                operation = self._take(stalled=stalled)
                 if operation is None:
                     self._awake -= 1
-                    if len(self._sleepers) >= settings.workers_per_queue:
+                    if len(self._sleepers) >= settings.workers_per_queue and not self._heap:
                         return
                     self._sleepers.append(alarm)
-            if operation is None:
-                alarm.acquire()
+                    patience = STALL_SECONDS if self._heap else -1
+            stalled = operation is None and not alarm.acquire(timeout=patience)
             while operation is not None:
                 operation = self._execute(operation)

@@ -86,7 +86,7 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
     )
     if host.size > UNPOOLED_ELEMENTS:
         hold_back(uploading=True)
-        view.chunk.weight = host.size * view.dtype.itemsize
+        view.chunk.uploaded = host.size * view.dtype.itemsize
     with np.errstate(all="ignore"):
         convert_into(host, out=view.buffer_to_overwrite())
     return view

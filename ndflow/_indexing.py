@@ -17,6 +17,7 @@ from ndflow._convert import (
     upload,
 )
 from ndflow.ops import dispatch
+from ndflow.ops.capture import memory_of
 from ndflow.ops.families.indexing import ASSIGN, GATHER, INDEX, SCATTER, Indices, Key, Mask
 from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.registry import Slice
@@ -47,6 +48,8 @@ def write(target: Value, index: Any, item: ArrayLike) -> None:
     else:
         value = upload(item, target.dtype, target.device)
     if arrays:
+        # Which elements were written must still be known afterwards.
+        arrays = [dispatch.copy(a) if memory_of(a) is memory_of(target) else a for a in arrays]
         dispatch.write(SCATTER, target, [value, *arrays], {"key": key})
         return
     part = dispatch.take_view(INDEX, target, {"key": key})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -81,15 +82,7 @@ def _push(
     views = read_views + write_views
     home = dispatch.common_device("push", views)
     place = home if device is None else choose_device(device)
-    draws = keys.stream.get().branch()
-
-    def run(*done: Any) -> None:
-        keys.stream.set(draws)
-        buffers = [read_only(view.buffer()) for view in read_views]
-        buffers += [view.buffer() for view in write_views]
-        with place:
-            fn(*buffers, *done)
-
+    run = partial(_run, fn, read_views, write_views, place, keys.stream.get().branch())
     read = read_variables + reads_of(read_views)
     read += [access for view in write_views for access in view.prerequisites()]
     written = [*write_variables, *write_views]
@@ -107,6 +100,20 @@ def _push(
     fusion.release()
     hold_back()
     tasks.push(operation, views)
+
+
+def _run(
+    fn: Callable[..., object],
+    reads: list[View],
+    writes: list[View],
+    device: Device,
+    draws: keys.Stream,
+    *done: Any,
+) -> None:
+    keys.stream.set(draws)
+    buffers = [read_only(view.buffer()) for view in reads] + [view.buffer() for view in writes]
+    with device:
+        fn(*buffers, *done)
 
 
 def _split(role: str, items: Resources) -> tuple[list[Access], list[View]]:

@@ -20,7 +20,8 @@ from ndflow.ops.view import View, reads_of
 from ndflow.storage.device import cpu
 from ndflow.storage.pool import Buffer
 
-# An event loop hands a longer copy to a worker, so that its other tasks stay on time.
+# An event loop hands a longer copy to a queue of its own, where no computation is in the way,
+# so that its other tasks stay on time.
 _BRIEF_COPY_ELEMENTS = 1 << 18
 
 
@@ -94,7 +95,7 @@ class Waiting(Operators):
         """The awaitable `asnumpy`. Cancelling it ends the wait, not the work."""
         view = self._real("await")
         lengthy = (size_of(view.shape) or 0) > _BRIEF_COPY_ELEMENTS
-        wait = Wait(reads_of([view]), lambda: _copy(view), device=view.device if lengthy else None)
+        wait = Wait(reads_of([view]), lambda: _copy(view), queue="copy" if lengthy else None)
         self._value, host = yield from wait.suspend().__await__()
         return host
 

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from threadpoolctl import ThreadpoolController
+
 _lock = threading.Lock()
 _users = 0
 _found: list[tuple[Any, int]] = []
@@ -22,8 +24,6 @@ _found: list[tuple[Any, int]] = []
 
 @functools.cache
 def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 

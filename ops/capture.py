@@ -7,6 +7,7 @@ write through one view is seen through all the others, as with real arrays.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,7 +29,8 @@ active: ContextVar[Capture | None] = ContextVar("ndflow.capture", default=None)
 
 class Cell:
     def __init__(self, capture: Capture, type: Type, slot: int, outer: Base | None = None) -> None:
-        self.capture = capture
+        # Weak, or the cycle would keep closed-over arrays until the garbage collector came.
+        self.capture = weakref.ref(capture)
         self.type = type
         self.first_slot = self.slot = slot
         self.outer = outer  # for a closure: the memory that it stands for outside the function
@@ -151,9 +153,9 @@ class Capture:
         return placeholder
 
     def cell_for(self, base: Base) -> Cell:
-        if not self._open or (isinstance(base, Cell) and not self._is_within(base.capture)):
+        if not self._open or (isinstance(base, Cell) and not self._is_within(base.capture())):
             raise escaped()
-        if isinstance(base, Cell) and base.capture is self:
+        if isinstance(base, Cell) and base.capture() is self:
             return base
         return self._closure(base)
 
@@ -172,7 +174,7 @@ class Capture:
             self.closures[base] = Cell(self, type, self._builder.add_slot(type), base)
         return self.closures[base]
 
-    def _is_within(self, other: Capture) -> bool:
+    def _is_within(self, other: Capture | None) -> bool:
         capture: Capture | None = self
         while capture is not None and capture is not other:
             capture = capture.parent

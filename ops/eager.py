@@ -49,4 +49,4 @@ def view(call: Call, source: View, operands: Sequence[View] = ()) -> View:
 
 def _push(task: Task) -> None:
     hold_back()
-    tasks.push(task.operation(), task.inputs)
+    tasks.push(task.operation(), task.inputs, task.outputs)

@@ -26,6 +26,7 @@ from ndflow.engine._backpressure import hold_back
 from ndflow.engine._operation import NEW, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
+from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.native import launch
@@ -101,18 +102,23 @@ def release_writers_of(views: Sequence[View]) -> None:
 
 
 def _push_held() -> None:
-    _choose_stored()
+    unused = _choose_stored()
     for held in _held:
-        if held.stored is not None and held.operation.state == NEW:
+        scope = held.operation.scope
+        if held.operation.state != NEW:
+            continue
+        if held.stored is not None:
             _push_kernel(held, held.stored)
+        elif held in unused and scope and scope.owner:
+            _push_check(held)
     for held in _held:
         if held.stored is not None:
             held.stored.chunk.held = None
     _held.clear()
 
 
-def _choose_stored() -> None:
-    """Decide which results go to memory: those still referenced, and costly shared ones."""
+def _choose_stored() -> set[Held]:
+    """Store the results that are still referenced, and costly shared ones. Return the unused."""
     costs: dict[Held, set[Held]] = {}
     for held in _held:
         chunk: TrackedChunk | None = held.chunk()
@@ -125,42 +131,56 @@ def _choose_stored() -> None:
             held.stored = View.new(held.type)
         for source in held.held_inputs():
             kernels[source] |= kernels[held] if held.stored is None else {held}
+    return {held for held in _held if not kernels[held]}
 
 
 def _push_kernel(root: Held, output: View) -> None:
-    members = {root}
-    for held in reversed(_held):
-        if held in members:
-            members.update(source for source in held.held_inputs() if source.stored is None)
-    ordered = [held for held in _held if held in members]
-    graph, inputs = _graph_of(ordered)
+    graph, inputs, names = _graph_of(root)
     operation = root.operation
-    if len(ordered) > 1:
-        operation.name = f"fused({', '.join(held.operation.name for held in ordered)})"
+    if len(names) > 1:
+        operation.name = f"fused({', '.join(names)})"
     operation.function = partial(_run_kernel, graph, inputs, output)
-    operation.reads = reads_of(inputs) + output.prerequisites()
+    operation.reads = output.prerequisites() + reads_of(inputs)
     operation.writes = [output]
-    tasks.push(operation, inputs)
+    tasks.push(operation, inputs, [] if root.writes else [output])
 
 
-def _graph_of(members: Sequence[Held]) -> tuple[Graph, list[View]]:
+def _push_check(unused: Held) -> None:
+    """Nothing needs this result, but reading a failure must still stop a loop or a branch."""
+    operation = unused.operation
+    operation.function = nothing
+    operation.reads = reads_of(source for source in unused.inputs if isinstance(source, View))
+    scheduler.push(operation)
+
+
+def _graph_of(root: Held) -> tuple[Graph, list[View], list[str]]:
+    """Return the graph of a stored result, its inputs, and the names of its calls.
+
+    Inputs come depth first, so the first that has failed is the one that would win unfused.
+    """
     builder = GraphBuilder()
     slots: dict[object, int] = {}
     inputs: dict[int, View] = {}
-
-    def slot_of(source: View | Held) -> int:
-        view = source.stored if isinstance(source, Held) else source
-        if view is None:
-            return slots[source]
-        key = view if view.steps else (view.chunk, view.layout)
-        if key not in slots:
+    names = []
+    path = [root]
+    while path:
+        held = path[-1]
+        keys = []
+        for source in held.inputs:
+            view = source.stored if isinstance(source, Held) else source
+            keys.append(key := source if view is None or view.steps else (view.chunk, view.layout))
+            if key in slots:
+                continue
+            if view is None:
+                assert isinstance(source, Held)
+                path.append(source)
+                break
             slots[key] = builder.add_slot(view.type)
             inputs[slots[key]] = view
-        return slots[key]
-
-    for held in members:
-        (slots[held],) = builder.add_node(held.call, list(map(slot_of, held.inputs)), [held.type])
-    return builder.build(list(inputs), [slots[members[-1]]]), list(inputs.values())
+        else:
+            (slots[held],) = builder.add_node(held.call, [slots[key] for key in keys], [held.type])
+            names.append(path.pop().operation.name)
+    return builder.build(list(inputs), [slots[root]]), list(inputs.values()), names
 
 
 def _run_kernel(graph: Graph, inputs: Sequence[View], output: View) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import attrs
 from numpy.exceptions import AxisError
 
+from ndflow.engine._failure import add_note
 from ndflow.engine._site import Site, user_site
 from ndflow.ops.inference import DENSE, Known, Rule, default_storage, dynamic_shape, same_type
 from ndflow.ops.shapes import FixedShape, Shape
@@ -183,5 +184,5 @@ def named(error: Exception, name: str) -> Exception:
     """Return `error` with the op's name in it."""
     if type(error) in (ValueError, TypeError, IndexError, OverflowError, AxisError, MaskError):
         return type(error)(f"{name}: {error}").with_traceback(error.__traceback__)
-    error.add_note(f"ndflow: raised while checking a call of '{name}'")
+    add_note(error, f"raised while checking a call of '{name}'")
     return error

@@ -13,7 +13,7 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._variable import Access, failure_in
 from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
-from ndflow.ops.shapes import Shape, compatible
+from ndflow.ops.shapes import Shape, compatible, size_of
 from ndflow.ops.view import Part, View, creations_of, reads_of
 from ndflow.storage.pool import Buffer
 
@@ -113,10 +113,12 @@ def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> 
             raise ValueError(f"{name} returned shape {result.shape}, but infer_shape gave {shape}")
 
 
-def push(operation: Operation, views: Iterable[View]) -> None:
-    """Push an operation, charging it for the host data among `views` that it keeps waiting."""
-    for view in views:
-        if view.chunk.weight:
-            operation.weight += view.chunk.weight
-            view.chunk.weight = 0
+def push(operation: Operation, inputs: Iterable[View], outputs: Iterable[View] = ()) -> None:
+    """Push an operation, with the host data that it keeps waiting and the bytes that it adds."""
+    for view in inputs:
+        if view.chunk.uploaded:
+            operation.uploaded += view.chunk.uploaded
+            view.chunk.uploaded = 0
+    for view in outputs:
+        operation.size += (size_of(view.shape) or 0) * view.dtype.itemsize
     scheduler.push(operation)

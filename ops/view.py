@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ndflow.engine._failure import add_note
 from ndflow.engine._ledger import Box
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import describe
@@ -34,7 +35,7 @@ class TrackedChunk(Chunk):
     # The write to this chunk that is being held back for fusion.
     held: Held | None = None
     # Bytes of host data that no queued operation has been charged for yet.
-    weight = 0
+    uploaded = 0
 
 
 class View(Value):
@@ -97,7 +98,7 @@ class View(Value):
                 call = step.call.bind([operand.buffer() for operand in operands])
                 derived = view.derive(call)
             except Exception as error:
-                error.add_note(f"ndflow: raised by {describe(step.call.op.name, step.call.where)}")
+                add_note(error, f"raised by {describe(step.call.op.name, step.call.where)}")
                 raise
             assert derived is not None
             view = derived

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 
 from ndflow.engine._backpressure import hold_back
-from ndflow.engine._failure import Cancelled, Failure
+from ndflow.engine._failure import Cancelled, Failure, add_note
 from ndflow.engine._operation import Operation, Scope, ages, current_scope
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import describe
@@ -41,8 +41,8 @@ Pause: TypeAlias = Callable[[Operation], None]
 Steps: TypeAlias = Generator[Pause, None, Result]
 Path: TypeAlias = tuple[int, ...]
 
-# A loop that never has to wait still gives up its worker this often.
-_TURN_SECONDS = 0.002
+# A loop keeps its place ahead of younger work for this long, and then goes to the back.
+_TURN_SECONDS = 0.004
 
 
 @attrs.frozen(eq=False)
@@ -85,8 +85,8 @@ class Driver:
         self.interface: Interface = call.attributes["interface"]
         self._inputs = inputs
         self._results = [View.new(type) for type in self.interface.results]
-        self._shadows: dict[TrackedChunk, TrackedChunk] = {}
         self._turn_ends = 0.0
+        self._shadows: dict[TrackedChunk, TrackedChunk] = {}
 
     def push(self, reads: Sequence[View], writes: Sequence[View]) -> list[View]:
         """Push the op and return its results. Of its closures, it uses just these regions."""
@@ -121,7 +121,7 @@ class Driver:
             try:
                 outputs = _start_node(node, [slots[slot] for slot in node.inputs], graph, path)
             except Exception as error:
-                self._fail(Failure(error, node.call.op.name, node.call.where))
+                self._fail(_failure(error, node.call))
                 raise _Failed from None
             slots.update(zip(node.outputs, outputs, strict=True))
             for slot in expired:
@@ -150,26 +150,28 @@ class Driver:
     def pace(self, most_pending: int) -> Steps[None]:
         """End a step: let other work in, keep from running far ahead, and stop if need be."""
         fusion.release()
-        if self._scope.pending > most_pending or time.perf_counter() > self._turn_ends:
+        if time.perf_counter() > self._turn_ends:
+            self._scope.rank = next(ages)  # Behind all that has been pushed meanwhile.
+            yield self._until_pending(most_pending)
+            self._turn_ends = time.perf_counter() + _TURN_SECONDS
+        elif self._scope.pending > most_pending:
             yield self._until_pending(most_pending)
         if self._scope.failure:
             raise _Failed
         if self._operation.is_cancelled():
             raise Cancelled("its scope was cancelled")
-        if scheduler.closing:
-            raise RuntimeError("this loop was still running when the program ended")
 
     # The life of the operation.
 
     def _start(self, done: Callable[[Failure | None], None]) -> None:
         self._done = done
         self._scope = Scope(owner=self._operation)
+        self._turn_ends = time.perf_counter() + _TURN_SECONDS
         self._steps = self._run()
         self._resume()
 
     def _resume(self) -> None:
         current_scope.set(self._scope)  # Each operation runs in a context of its own.
-        self._turn_ends = time.perf_counter() + _TURN_SECONDS
         pause = next(self._steps, None)
         if pause is not None:
             name = f"{self.call.op.name} (resumed)"
@@ -181,7 +183,7 @@ class Driver:
             return
         failure = self._scope.failure
         if failure and not failure.escaped and failure.site != self.call.where:
-            failure.error.add_note(f"ndflow: inside {describe(self.call.op.name, self.call.where)}")
+            add_note(failure.error, f"inside {describe(self.call.op.name, self.call.where)}")
         del self._inputs, self._results, self._writes, self._shadows
         self._done(failure)
 
@@ -192,7 +194,7 @@ class Driver:
         except _Failed:
             pass
         except Exception as error:
-            self._fail(Failure(error, self.call.op.name, self.call.where))
+            self._fail(_failure(error, self.call))
         fusion.release()
         if self._scope.pending:
             yield self._until_pending(0)
@@ -241,6 +243,11 @@ class Driver:
     def _fail(self, failure: Failure) -> None:
         with scheduler.lock:
             self._scope.fail(failure, next(ages))
+
+
+def _failure(error: Exception, call: Call) -> Failure:
+    # The driver's own frames would tell the user nothing, and would keep its memory alive.
+    return Failure(error.with_traceback(None), call.op.name, call.where)
 
 
 def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:

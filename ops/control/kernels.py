@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ndflow.engine._scheduler import scheduler
 from ndflow.ops import eager
 from ndflow.ops.control.driver import ControlOp, Driver, Steps
 from ndflow.ops.families.indexing import ASSIGN, INDEX
@@ -16,6 +19,9 @@ from ndflow.ops.shapes import Shape, compatible
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.pool import Buffer
+
+# A while_loop may be endless, so once the program has ended it gets this long.
+_EXIT_GRACE_SECONDS = 2.0
 
 
 def check_predicate(name: str, shape: Shape) -> None:
@@ -186,7 +192,12 @@ def _while_loop(
 ) -> Steps[list[View]]:
     limit = check_limit((yield from driver.read(operands[-1]))) if limited else None
     loop = _Loop(driver, body, names, operands[: len(operands) - limited], rows=1)
+    deadline = math.inf
     while loop.steps != limit:
+        if scheduler.closing:
+            deadline = min(deadline, time.monotonic() + _EXIT_GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                raise RuntimeError("this loop was still running when the program ended")
         predicate = driver.replay(test, [*loop.variables, *closures], (*driver.path, loop.steps))[0]
         if not (yield from _truth(driver, predicate)):
             break

@@ -1,26 +1,15 @@
-"""Compiling programs to machine code, with a bounded cache.
-
-Invariant: `_lock` is held around all use of LLVM, so a program is compiled once, and a fork
-never happens in the middle of a compilation.
-"""
+"""Compiling a program to machine code."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import threading
 from contextlib import suppress
 
 from llvmlite import binding
 
 from ndflow.ops.native.lowering import ENTRY, lower
 from ndflow.ops.native.program import Program
-
-_CACHED_KERNELS = 512
-
-_lock = threading.Lock()
-_kernels: dict[Program, Kernel] = {}  # the least recently used comes first
 
 
 @functools.cache
@@ -56,19 +45,3 @@ class Kernel:
     def __del__(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.close()  # before the context that it uses
-
-
-def kernel_for(program: Program) -> Kernel:
-    with _lock:
-        kernel = _kernels[program] = (
-            _kernels.pop(program) if program in _kernels else Kernel(program)
-        )
-        if len(_kernels) > _CACHED_KERNELS:
-            del _kernels[next(iter(_kernels))]
-    return kernel
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )

@@ -12,6 +12,7 @@ from ndflow.engine._parallel import run_together
 from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.graph import Graph
+from ndflow.ops.native.cache import kernel_for
 from ndflow.ops.native.program import Instruction, Program, Stride
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, is_fixed
@@ -87,8 +88,6 @@ def _overlaps(source: Buffer, out: Buffer) -> bool:
 
 
 def _run_kernel(graph: Graph, arrays: Sequence[Buffer]) -> None:
-    from ndflow.ops.native.kernel import kernel_for
-
     extents, strides = _loops(arrays)
     tile = _tile(extents)
     tiles = math.prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))

@@ -8,7 +8,7 @@ import trio.testing
 
 import ndflow as nd
 from ndflow.engine._scheduler import scheduler
-from tests.helpers import DEADLINE, fail
+from tests.helpers import DEADLINE, fail, occupy_worker
 
 
 async def test_await_gives_a_copy_and_always_checkpoints():
@@ -126,3 +126,31 @@ def test_a_waiter_whose_loop_closes_holds_nobody_up(gate):
     assert (x.item(), task.done()) == (2.0, False)
     with scheduler.lock:  # The garbage collector may close the task at any point.
         task.get_coro().close()
+
+
+async def test_awaiting_a_ready_array_needs_no_free_worker():
+    nd.configure(workers=1, engine="threaded")
+    x, release = nd.array(np.ones(2**19)), occupy_worker()
+    with trio.fail_after(DEADLINE / 2):
+        assert (await x).sum() == 2**19
+    release.set()
+
+
+def test_a_task_that_outlives_its_operation_may_drain():
+    async def main():
+        loop, futures, variable = asyncio.get_running_loop(), [], nd.engine.Var()
+
+        async def job(done):
+            done()
+            await variable.ready()
+            await nd.drain()
+            return "drained"
+
+        nd.push_async(
+            lambda done: futures.append(asyncio.run_coroutine_threadsafe(job(done), loop)),
+            writes=[variable],
+        )
+        await variable.ready()
+        return await asyncio.wrap_future(futures[0])
+
+    assert asyncio.run(main()) == "drained"

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 import ndflow as nd
@@ -72,6 +74,33 @@ def test_an_asynchronous_operation_never_loses_its_error(function, expected):
     nd.push_async(function, writes=[variable])
     with pytest.raises(expected):
         variable.wait_to_read(DEADLINE)
+
+
+def test_a_frozen_exception_is_a_failure_like_any_other():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    variable = Var()
+    nd.push(raises(Frozen(7)), writes=[variable])
+    with pytest.raises(Frozen) as caught:
+        variable.wait_to_read(DEADLINE)
+    assert __file__ in notes(caught)
+
+
+def test_a_generator_that_caught_the_error_lives_on():
+    def catcher():
+        try:
+            raise KeyError
+        except KeyError as error:
+            yield error
+        yield "alive"
+
+    generator = catcher()
+    nd.push_async(lambda done: done(next(generator)))
+    with pytest.raises(KeyError):
+        nd.waitall()
+    assert next(generator) == "alive"
 
 
 def test_unseen_failures_do_not_pile_up(capfd):

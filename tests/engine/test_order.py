@@ -2,6 +2,7 @@ import itertools
 import random
 import sys
 import threading
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,7 @@ import ndflow as nd
 from ndflow.engine import Var
 from ndflow.engine._operation import Operation, Scope, current_scope
 from ndflow.engine._scheduler import scheduler
-from tests.helpers import DEADLINE, occupy_worker
+from tests.helpers import DEADLINE, Gate, occupy_worker
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -196,40 +197,73 @@ def test_a_cancelled_scope_drops_only_its_own_unstarted_work(gate):
         inside.wait_to_read(DEADLINE)
 
 
+def interrupted(point, action):
+    """Run `action`, with a KeyboardInterrupt at the given call within it. Tell if it came."""
+    calls = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(calls) == point:
+            raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
 @pytest.mark.parametrize("blocked", [False, True])
 def test_an_interrupted_push_is_whole_or_absent(blocked):
-    """Raise KeyboardInterrupt at each function call within a push in turn."""
     source, target = Var(), Var()
     for point in itertools.count():
-        runs, callbacks, calls = [], [], itertools.count()
+        runs, gate = [], Gate()
         if blocked:
-            arrived = threading.Event()
-            nd.push_async(
-                lambda done, c=callbacks, a=arrived: (c.append(done), a.set()), [], [source]
-            )
-            assert arrived.wait(DEADLINE)
-
-        def interrupt(frame, event, argument, calls=calls, point=point):
-            if event in ("call", "c_return") and next(calls) == point:
-                raise KeyboardInterrupt
-
-        sys.setprofile(interrupt)
-        try:
-            nd.push(lambda runs=runs: runs.append(1), [source], [target])
-        except KeyboardInterrupt:
-            interrupted = True
-        else:
-            interrupted = False
-        finally:
-            sys.setprofile(None)
-        for done in callbacks:
-            done()
+            gate.hold(source)
+        cut = interrupted(point, partial(nd.push, partial(runs.append, 1), [source], [target]))
+        gate.open()
         source.wait_to_write(DEADLINE)
         target.wait_to_write(DEADLINE)
-        assert runs == [1] or (interrupted and runs == [])
-        if not interrupted:
+        assert runs == [1] or (cut and runs == [])
+        if not cut:
             break
     assert point > 20
+
+
+def test_an_interrupted_read_lets_go_of_the_array():
+    x, point = nd.array([0]), 0
+    while interrupted(point, x.asnumpy):
+        x += 1
+        x.wait_to_write(DEADLINE)
+        point += 1
+    assert x.item() == point > 20
+
+
+def test_started_work_ends_before_more_begins():
+    nd.configure(workers=1, engine="threaded")
+    release, log = occupy_worker(), []
+    for number in range(3):
+        nd.push(partial(nd.push, partial(log.append, number)))
+    nd.push(partial(log.append, "last"))
+    release.set()
+    nd.waitall()
+    assert log == [0, 1, 2, "last"]
+
+
+def test_an_endless_chain_starves_nobody():
+    nd.configure(workers=1, engine="threaded")
+    chain, other, stop = Var(), Var(), threading.Event()
+
+    def link():
+        if not stop.is_set():
+            nd.push(link, writes=[chain])
+
+    nd.push(link, writes=[chain])
+    nd.push(stop.set, writes=[other])
+    other.wait_to_read(DEADLINE)
+    assert stop.is_set()
 
 
 def test_a_finished_operation_keeps_nothing_alive():

@@ -35,7 +35,7 @@ def test_exit_reports_unread_failures_and_stuck_work():
     assert result.returncode == 0
     assert "KeyError: 'lost'" in result.stderr
     assert "<string>:3" in result.stderr
-    assert "never called done(): operation 'forgetful'" in result.stderr
+    assert "(done() was not called): operation 'forgetful'" in result.stderr
     assert "still running when the program ended" in result.stderr
 
 
@@ -86,3 +86,34 @@ def test_settings_come_from_the_environment(tmp_path):
     assert '"sum"' in trace.read_text()
     refused = run_python("", env=os.environ | {"NDFLOW_WORKERS": "many"})
     assert "NDFLOW_WORKERS must be a number of threads, got 'many'" in refused.stderr
+
+
+def test_a_loop_that_starts_late_in_the_exit_still_runs():
+    result = run_python("""
+        import time
+        x = nd.zeros(1)
+        nd.push(lambda buffer: time.sleep(2.2), writes=[x])
+        _, y = nd.while_loop(lambda x: x < 3, lambda x: (None, x + 1), x)
+        nd.push(print, [y])
+    """)
+    assert (result.stdout, result.stderr) == ("[3.]\n", "")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_the_compiler_loads_leaves_it_usable():
+    result = run_python(
+        """
+        import os, sys, threading, numpy as np
+        loading = threading.Event()
+        sys.addaudithook(lambda name, a: name == "import" and "llvm" in a[0] and loading.set())
+        x = nd.array(np.ones(100_000))
+        y = x + 1
+        loading.wait()
+        if os.fork() == 0:
+            print((x + 2).max(), flush=True)
+            os._exit(0)
+        os.wait()
+    """,
+        env=os.environ | {"NDFLOW_NATIVE": "1"},
+    )
+    assert result.stdout == "3.0\n"

@@ -1,5 +1,7 @@
 """A failure sticks to exactly the elements that would have been written."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,36 @@ def test_floating_point_trouble_gives_no_warning(any_engine):
         zeros = nd.zeros(size, "f4")
         assert_same(1 / zeros, np.full(size, np.inf, "f4"))
         assert_same(zeros * 1e300, np.full(size, np.nan, "f4"))
+
+
+def test_an_index_that_its_own_write_changes_ends_no_other_failure(any_engine):
+    a = nd.array([0, 5, 5, 5])
+    fail(a[3:])
+    a[a[:1]] = 3
+    assert failed_elements(a) == [3]
+
+
+@pytest.mark.parametrize("size", [3, LARGE])
+def test_which_failure_wins_does_not_depend_on_fusion(any_engine, size):
+    a, b = fail(np.ones(size), "a"), fail(np.ones(size), "b")
+    with pytest.raises(KeyError, match=r"^'b'"):
+        (b + a * 2).wait_to_read(DEADLINE)
+    result = nd.cond(True, lambda: (a * 2, 1)[1], lambda: 2)
+    with pytest.raises(KeyError, match=r"^'a'"):
+        result.wait_to_read(DEADLINE)
+
+
+def test_neither_a_failure_nor_a_capture_keeps_inputs_alive():
+    gc.disable()
+    try:
+        with nd.cpu(15):
+            x, target = nd.ones(LARGE), nd.zeros(1)
+            nd.push(lambda read, written: 1 / 0, [x], [target])
+            for result in target, nd.cond(x[:2][x[:2] > 0], x.sum, x.sum):
+                with pytest.raises((ZeroDivisionError, ValueError)):
+                    result.wait_to_read(DEADLINE)
+            assert nd.cond(True, x.sum, x.sum).item() == LARGE
+            del x
+            assert nd.memory_stats().in_use == 0
+    finally:
+        gc.enable()

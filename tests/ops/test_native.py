@@ -8,7 +8,7 @@ import pytest
 
 import ndflow as nd
 from ndflow.ops.families.elementwise import UFUNCS
-from ndflow.ops.native import kernel
+from ndflow.ops.native import cache, kernel
 from tests.helpers import LARGE, assert_same
 
 APPROXIMATE = ["exp", "log", "tanh"]
@@ -85,7 +85,7 @@ def any_processor(request, monkeypatch):
     if request.param == "a baseline processor":
         kernel.host()
         monkeypatch.setattr(kernel, "host", lambda: ("", ""))
-        monkeypatch.setattr(kernel, "_kernels", {})
+        monkeypatch.setattr(cache, "_kernels", {})
 
 
 def whole_range(dtype, count):
@@ -157,11 +157,11 @@ def test_special_values(dtype, any_processor):
 
 
 def test_the_cache_is_bounded_and_ignores_sizes_and_scalars(monkeypatch):
-    monkeypatch.setattr(kernel, "_kernels", {})
-    monkeypatch.setattr(kernel, "_CACHED_KERNELS", 2)
+    monkeypatch.setattr(cache, "_kernels", {})
+    monkeypatch.setattr(cache, "_MOST_KERNELS", 2)
     for extra in range(3):
         assert_same(nd.array(np.ones(LARGE + extra)) + extra, np.ones(LARGE + extra) + extra)
-    assert len(kernel._kernels) == 1
+    assert len(cache._kernels) == 1
     for ufunc in np.negative, np.sqrt, np.floor:
         assert_same(ufunc(nd.array(np.ones(LARGE))), ufunc(np.ones(LARGE)))
-    assert len(kernel._kernels) == 2
+    assert len(cache._kernels) == 2

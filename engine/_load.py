@@ -1,0 +1,43 @@
+"""How much memory pending work holds, for the two limits on running ahead.
+
+Invariant: the scheduler's lock guards the counts.
+"""
+
+from __future__ import annotations
+
+from ndflow.engine._operation import Operation
+from ndflow.engine._settings import settings
+
+# Whoever is held back moves on after this long without progress, since the work that it waits
+# for may in turn be waiting for it.
+STALL_SECONDS = 0.25
+
+
+class Load:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.uploaded = 0  # It holds back callers.
+        self.parked = 0  # It holds back workers.
+        # How many owned operations older than `mark` have ended.
+        self.progress = 0
+        self.mark = 0
+
+    def should_defer(self, operation: Operation) -> bool:
+        """Tell whether running this now would add to too many results computed early."""
+        return self.parked > settings.max_pending_bytes and operation.is_early()
+
+    def end(self, operation: Operation) -> None:
+        """Release what waited for an operation, and park its result if that came early."""
+        parks = operation.size if operation.is_early() else 0
+        self.uploaded -= operation.uploaded
+        self.parked += parks - operation.parked
+        operation.size = operation.uploaded = operation.parked = 0
+        if parks:
+            operation.successors[0].parked += parks
+        if operation.scope and operation.age < self.mark:
+            self.progress += 1
+
+
+load = Load()

@@ -1,0 +1,51 @@
+"""A bounded cache of compiled kernels. LLVM is loaded by the first compilation.
+
+Invariants: `_compiling` is held to load LLVM and to compile, so a program is compiled once and a
+fork never comes in the middle. `_using` guards the cache, so a look-up waits for no compilation.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from ndflow.ops.native.program import Program
+
+if TYPE_CHECKING:
+    from ndflow.ops.native.kernel import Kernel
+
+_MOST_KERNELS = 512
+
+_compiling = threading.Lock()
+_using = threading.Lock()
+_kernels: dict[Program, Kernel] = {}  # the least recently used comes first
+
+
+def kernel_for(program: Program) -> Kernel:
+    if kernel := _look_up(program):
+        return kernel
+    with _compiling:
+        from ndflow.ops.native.kernel import Kernel
+
+        kernel = _look_up(program) or Kernel(program)
+        with _using:
+            _kernels[program] = kernel
+            if len(_kernels) > _MOST_KERNELS:
+                del _kernels[next(iter(_kernels))]
+    return kernel
+
+
+def _look_up(program: Program) -> Kernel | None:
+    with _using:
+        kernel = _kernels.pop(program, None)
+        if kernel is not None:
+            _kernels[program] = kernel
+        return kernel
+
+
+if hasattr(os, "register_at_fork"):
+    for _lock in _using, _compiling:  # Before a fork, the last registered is taken first.
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
