@@ -18,7 +18,9 @@ import numpy as np
 from benchmarks.libraries import LIBRARIES
 from benchmarks.workloads import WORKLOADS
 
-CALLS = 10
+# A shared machine has slow spells, and ten short calls can all fall within one.
+LEAST_CALLS = 10
+LEAST_MILLISECONDS = 2000
 
 
 def measure(workload_name: str, library_name: str, expected: str) -> dict[str, Any]:
@@ -39,8 +41,10 @@ def measure(workload_name: str, library_name: str, expected: str) -> dict[str, A
     else:
         np.testing.assert_allclose(values, np.load(expected), rtol=1e-4, atol=1e-5)
     del results, values
-    steady = min(timed()[0] for _ in range(CALLS))
-    return {"first": first, "steady": steady, "version": library.version()}
+    times: list[float] = []
+    while len(times) < LEAST_CALLS or sum(times) < LEAST_MILLISECONDS:
+        times.append(timed()[0])
+    return {"first": first, "steady": min(times), "version": library.version()}
 
 
 if __name__ == "__main__":

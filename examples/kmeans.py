@@ -3,8 +3,8 @@
 Each restart is one `while_loop` that runs to convergence and selects each cluster's members with a
 mask. Starting one returns at once, and trio awaits them all.
 
-Data: a .npy file with one row of numbers per point. Without one, 100,000 points in 16 dimensions
-are drawn around 8 centres.
+Data: a .npy file with one row of numbers per point. Without one, 200,000 points in 16 dimensions
+are drawn in 8 overlapping clouds.
 
 Expect a line as each restart converges, then the best restart's centres, its time beside that of
 the same code on NumPy, and a trace to open at https://ui.perfetto.dev.
@@ -101,8 +101,8 @@ def choose_start(generator: np.random.Generator, points: Any, clusters: int) -> 
 
 
 def make_points(generator: np.random.Generator) -> Any:
-    centres = generator.normal(scale=4, size=(8, 16))
-    points = centres[generator.integers(8, size=100_000)] + generator.normal(size=(100_000, 16))
+    centres = generator.normal(scale=1, size=(8, 16))
+    points = centres[generator.integers(8, size=200_000)] + generator.normal(size=(200_000, 16))
     return points.astype(np.float32)
 
 

@@ -48,12 +48,14 @@ def _unary(ufunc: np.ufunc) -> Callable[[Array], Array]:
 
 def _binary(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
     def method(self: Array, other: ArrayLike) -> Array:
-        if not isinstance(other, _ACCEPTED):
+        if type(other) is type(self):
+            quick = try_ufunc(ufunc, self._value, other._value)
+        elif isinstance(other, _ACCEPTED):
+            quick = try_ufunc(ufunc, self._value, other)
+        else:
             return NotImplemented  # type: ignore[no-any-return]
         result = _new(type(self))  # `_wrap`, written out: a call is a twentieth of a small op.
-        result._value = try_ufunc(
-            ufunc, self._value, other._value if isinstance(other, Handle) else other
-        ) or _compute(ufunc, [self, other])
+        result._value = quick or _compute(ufunc, [self, other])
         return result
 
     return method

@@ -91,13 +91,11 @@ def try_ufunc(
     else:
         return None
     with _lock:
-        variable = chunk.variable
-        if (variable is not None and not variable.is_free(in_place)) or (
-            in_place and fusion.is_holding()
-        ):
+        if (variable := chunk.variable) is not None and (variable.ledger or variable.stains):
             return None
-        variable = other.variable
-        if variable is not None and not variable.is_free(False):
+        if (variable := other.variable) is not None and (variable.ledger or variable.stains):
+            return None
+        if in_place and fusion.is_holding():
             return None
         try:
             if in_place:
@@ -111,8 +109,8 @@ def try_ufunc(
             return None
     view = _new(View)
     view.chunk = made = _new(TrackedChunk)
-    view.shape = made.shape = result.shape
-    if not view.shape:
+    view.shape = made.shape = shape = result.shape
+    if not shape:
         result = np.array(result)
         view.kind = _SCALAR
     made.device = chunk.device
