@@ -149,14 +149,17 @@ class Operation:
             operation = operation.scope.owner
         return False
 
-    def is_early(self) -> bool:
-        """Tell whether its result would only sit in memory, behind work that is not yet ready."""
-        if not self.size or not self.successors:
+    def is_early(self, depth: int = 3) -> bool:
+        """Tell whether its result would only sit in memory, behind work that is not yet ready.
+
+        It looks a few steps on, and samples wide fans, so that its cost is bounded.
+        """
+        if not self.size or not 0 < len(self.successors) <= 4:
             return False
         for successor in self.successors:
-            # A sample will do, and keeps a wide fan-in from costing its square.
             others = itertools.islice(successor.blockers, 8)
-            if not any(other.state == WAITING and other is not self for other in others):
+            held_up = any(other.state == WAITING and other is not self for other in others)
+            if not (held_up or (depth and successor.is_early(depth - 1))):
                 return False
         return True
 

@@ -24,6 +24,9 @@ from ndflow.engine._settings import settings
 _MOST_PASSES = 32
 
 
+_Entry = tuple[int, int, int, Operation]
+
+
 class _ThisThread(threading.local):
     queue: ReadyQueue | None = None
 
@@ -43,7 +46,8 @@ class ReadyQueue:
         self._name = name
         self._lock = lock
         self._execute = execute
-        self._heap: list[tuple[int, int, int, Operation]] = []
+        self._heap: list[_Entry] = []
+        self._deferred: list[_Entry] = []  # a second heap, of early operations
         self._sleepers: list[threading.Lock] = []
         self._awake = 0
         self._passes = 0
@@ -55,8 +59,8 @@ class ReadyQueue:
         return self._awake > 0
 
     def put(self, operation: Operation) -> None:
-        priority = 0 if settings.serial else operation.priority
-        heapq.heappush(self._heap, (-priority, operation.rank, operation.age, operation))
+        place = (0, 0) if settings.serial else (-operation.priority, operation.rank)
+        heapq.heappush(self._heap, (*place, operation.age, operation))
         self._rouse()
 
     def lets_pass(self, successor: Operation) -> bool:
@@ -70,7 +74,7 @@ class ReadyQueue:
 
     def resume(self) -> None:
         """Have a worker look at the queue again, in case one left it deferred."""
-        if self._heap and not load.should_defer(self._heap[0][-1]):
+        if self._deferred and not load.should_defer(self._deferred[0][-1]):
             self._rouse()
 
     @contextmanager
@@ -78,7 +82,7 @@ class ReadyQueue:
         """Let a spare thread take this worker's place while it waits."""
         with self._lock:
             self._awake -= 1
-            if self._heap:
+            if self._heap or self._deferred:
                 self._rouse()
         try:
             yield
@@ -105,11 +109,16 @@ class ReadyQueue:
             self._awake -= 1  # No more threads are to be had: those that exist do the work.
 
     def _take(self, *, stalled: bool) -> Operation | None:
+        may_defer = self._awake > 1 and not stalled
+        # The oldest gets another chance each time. After a stall, any may be needed by now.
+        for _ in range(len(self._deferred) if stalled else min(len(self._deferred), 1)):
+            heapq.heappush(self._heap, heapq.heappop(self._deferred))
         while self._heap and self._awake <= settings.workers_per_queue:
-            if self._awake > 1 and not stalled and load.should_defer(self._heap[0][-1]):
-                break
-            operation = heapq.heappop(self._heap)[-1]
-            if operation.state == READY:  # An interrupted push may have queued it twice.
+            entry = heapq.heappop(self._heap)
+            operation = entry[-1]
+            if may_defer and load.should_defer(operation):
+                heapq.heappush(self._deferred, entry)
+            elif operation.state == READY:  # An interrupted push may have queued it twice.
                 operation.state = RUNNING
                 self._passes = 0
                 return operation
@@ -128,10 +137,11 @@ class ReadyQueue:
                 operation = self._take(stalled=stalled)
                 if operation is None:
                     self._awake -= 1
-                    if len(self._sleepers) >= settings.workers_per_queue and not self._heap:
+                    left_work = self._heap or self._deferred
+                    if len(self._sleepers) >= settings.workers_per_queue and not left_work:
                         return
                     self._sleepers.append(alarm)
-                    patience = STALL_SECONDS if self._heap else -1
+                    patience = STALL_SECONDS if left_work else -1
             stalled = operation is None and not alarm.acquire(timeout=patience)
             while operation is not None:
                 operation = self._execute(operation)

@@ -34,7 +34,8 @@ def rebuild(model: Any, items: Iterator[Any]) -> Any:
     """Return a tree shaped like `model`, with its leaves taken from `items`."""
     if isinstance(model, dict):
         rebuilt = copy.copy(model)  # of the same class
-        rebuilt.update({key: rebuild(child, items) for key, child in model.items()})
+        for key, child in model.items():
+            rebuilt[key] = rebuild(child, items)
         return rebuilt
     if isinstance(model, list | tuple):
         children = [rebuild(child, items) for child in model]

@@ -150,6 +150,7 @@ class Capture:
         placeholder = Placeholder(cell, value.kind)
         placeholder.shape, placeholder.layout = value.shape, value.layout
         placeholder.steps, placeholder.operands = value.steps, value.operands
+        placeholder.geometry = value.geometry
         return placeholder
 
     def cell_for(self, base: Base) -> Cell:

@@ -102,14 +102,14 @@ def release_writers_of(views: Sequence[View]) -> None:
 
 
 def _push_held() -> None:
-    unused = _choose_stored()
+    _choose_stored()
     for held in _held:
         scope = held.operation.scope
         if held.operation.state != NEW:
             continue
         if held.stored is not None:
             _push_kernel(held, held.stored)
-        elif held in unused and scope and scope.owner:
+        elif scope and scope.owner:
             _push_check(held)
     for held in _held:
         if held.stored is not None:
@@ -117,8 +117,8 @@ def _push_held() -> None:
     _held.clear()
 
 
-def _choose_stored() -> set[Held]:
-    """Store the results that are still referenced, and costly shared ones. Return the unused."""
+def _choose_stored() -> None:
+    """Store the results that are still referenced, and costly shared ones."""
     costs: dict[Held, set[Held]] = {}
     for held in _held:
         chunk: TrackedChunk | None = held.chunk()
@@ -131,7 +131,6 @@ def _choose_stored() -> set[Held]:
             held.stored = View.new(held.type)
         for source in held.held_inputs():
             kernels[source] |= kernels[held] if held.stored is None else {held}
-    return {held for held in _held if not kernels[held]}
 
 
 def _push_kernel(root: Held, output: View) -> None:
@@ -145,12 +144,16 @@ def _push_kernel(root: Held, output: View) -> None:
     tasks.push(operation, inputs, [] if root.writes else [output])
 
 
-def _push_check(unused: Held) -> None:
-    """Nothing needs this result, but reading a failure must still stop a loop or a branch."""
-    operation = unused.operation
-    operation.function = nothing
-    operation.reads = reads_of(source for source in unused.inputs if isinstance(source, View))
-    scheduler.push(operation)
+def _push_check(held: Held) -> None:
+    """A loop or a branch stops at the first call that reads a failure, stored or not.
+
+    Only failures from outside matter, and those are there from the start.
+    """
+    views = [source for source in held.inputs if isinstance(source, View)]
+    if any(view.variable.stains for view in views):
+        held.operation.function = nothing
+        held.operation.reads = reads_of(views)
+        scheduler.push(held.operation)
 
 
 def _graph_of(root: Held) -> tuple[Graph, list[View], list[str]]:

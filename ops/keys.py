@@ -9,6 +9,7 @@ Invariant: `_lock` guards the counts of every stream.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 from contextvars import ContextVar
@@ -17,33 +18,36 @@ from typing import NamedTuple
 
 class Key(NamedTuple):
     seed: int
-    branches: tuple[int, ...]  # that lead to the stream
     number: int
 
 
 class Stream:
-    __slots__ = ("_branches", "_branchings", "_calls", "_seed")
+    __slots__ = ("_branches", "_calls", "seed")
 
-    def __init__(self, seed: int | None, branches: tuple[int, ...] = ()) -> None:
-        self.restart(seed, branches)
+    def __init__(self, seed: int | None) -> None:
+        self.restart(seed)
 
-    def restart(self, seed: int | None, branches: tuple[int, ...] = ()) -> None:
-        self._seed = int.from_bytes(os.urandom(16)) if seed is None else seed
-        self._branches = branches
-        self._calls = self._branchings = 0
+    def restart(self, seed: int | None) -> None:
+        self.seed = int.from_bytes(os.urandom(16)) if seed is None else seed
+        self._calls = self._branches = 0
 
     def next_key(self) -> Key:
         with _lock:
             self._calls += 1
-            return Key(self._seed, self._branches, self._calls)
+            return Key(self.seed, self._calls)
 
     def branch(self) -> Stream:
         with _lock:
-            self._branchings += 1
-            return Stream(self._seed, (*self._branches, self._branchings))
+            self._branches += 1
+            name = b"%x/%x" % (self.seed, self._branches)
+        return Stream(int.from_bytes(hashlib.blake2b(name, digest_size=16).digest()))
 
-    def become(self, other: Stream) -> None:
-        self.restart(other._seed, other._branches)
+
+class NoStream(Stream):
+    """For a user's op, which runs whenever its inputs allow and so has no place in a stream."""
+
+    def next_key(self) -> Key:
+        raise RuntimeError("an op's function cannot draw from nd.random; pass it a random array")
 
 
 _lock = threading.Lock()
@@ -59,7 +63,7 @@ def _before_fork() -> None:
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.Lock()
-    stream.get().become(_forking.branch)
+    stream.get().restart(_forking.branch.seed)
 
 
 if hasattr(os, "register_at_fork"):

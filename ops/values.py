@@ -12,6 +12,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
+
 from ndflow.ops.registry import Call, ViewOp
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.storage.device import Device
@@ -51,6 +53,8 @@ class Value:
     layout: Layout | None = None
     steps: tuple[Step, ...] = ()
     operands: tuple[Value, ...] = ()  # the late inputs of all the steps, in order
+    # If the steps only pick rows by late integers: the layout, but for its offset.
+    geometry: Layout | None = None
     small_buffer: Buffer | None = None  # a note of the inline path's, on a whole, small view
 
     @property
@@ -73,6 +77,8 @@ class Value:
 
     def is_contiguous(self) -> bool:
         """Tell whether the elements are sure to lie in order, without gaps."""
+        if self.geometry is not None:
+            return self.geometry.is_contiguous()
         if self.layout is not None and not self.layout.is_contiguous():
             return False
         return all(
@@ -98,10 +104,7 @@ class Value:
         if op.read_only:
             derived.kind = Kind.READ_ONLY
         if self.steps or operands or not is_fixed(self.shape):
-            (derived.shape,) = call.shapes([self.shape, *[value.shape for value in operands]])
-            derived.steps = (*self.steps, Step(call.located(), derived.shape))
-            derived.operands = (*self.operands, *operands)
-            return None if op.needs_contiguous and not self.is_contiguous() else derived
+            return self._add_step(derived, op, call, operands)
         layout = _derive_layout(op, self.shape, self.layout, **call.attributes)
         if layout is None:
             return None
@@ -109,6 +112,22 @@ class Value:
         whole = layout.shape == self.base_shape() and layout.offset == 0 and layout.is_contiguous()
         derived.layout = None if whole else layout
         return derived
+
+    def _add_step(
+        self, derived: Self, op: ViewOp, call: Call, operands: Sequence[Value]
+    ) -> Self | None:
+        (derived.shape,) = call.shapes([self.shape, *[value.shape for value in operands]])
+        derived.steps = (*self.steps, Step(call.located(), derived.shape))
+        derived.operands = (*self.operands, *operands)
+        derived.geometry = None
+        known = self.geometry if self.steps else self.layout
+        fixed = is_fixed(derived.shape) and (known or not self.steps)
+        if fixed and is_fixed(self.shape) and 0 not in self.shape:
+            # Strides do not depend on which row is picked, so the first stands for all.
+            attributes = call.bind([np.zeros((), int)] * call.late).attributes
+            derived.geometry = _derive_layout(op, self.shape, known, **attributes)
+            return None if derived.geometry is None else derived
+        return None if op.needs_contiguous and not self.is_contiguous() else derived
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -70,7 +70,8 @@ class _Lease:
         self.__array_interface__ = interface
 
     def __del__(self) -> None:
-        self.pool.give_back(self.size, self.owner if isinstance(self.owner, _Block) else None)
+        if hasattr(self, "size"):  # Ctrl-C may have cut `__init__` short.
+            self.pool.give_back(self.size, self.owner if isinstance(self.owner, _Block) else None)
 
 
 class Pool:
@@ -108,13 +109,12 @@ class Pool:
         return self._lend(buffer, buffer.nbytes, buffer.__array_interface__)
 
     def give_back(self, size: int, block: _Block | None) -> None:
-        """End a lease. Safe in a finalizer, because it never waits for the lock."""
+        """End a lease. Safe in a finalizer, even one that runs inside the lock."""
         self._returned.append((size, block))
-        if self._lock.acquire(blocking=False):
-            try:
+        # Not a non-blocking acquire, which Ctrl-C could part from its release.
+        if not self._lock.locked():
+            with self._lock:
                 self._take_in_returns()
-            finally:
-                self._lock.release()
 
     def empty(self) -> None:
         """Give all pooled memory back to the system."""
@@ -153,12 +153,13 @@ class Pool:
             self._in_use -= size
             if block is not None and size <= self._cap:
                 self._trim(self._cap - size)
-                blocks = self._free[size] = self._free.pop(size, [])
+                blocks = self._free.pop(size, [])
                 blocks.append(block)
+                self._free[size] = blocks
                 self._pooled += size
 
     def _trim(self, limit: int) -> None:
-        while self._pooled > limit:
+        while self._pooled > limit and self._free:
             self._pop(next(iter(self._free)))
 
     def _pop(self, size: int) -> _Block:

@@ -158,7 +158,7 @@ class _Loop:
                 self.recordings = [
                     record(f, parameters, self._site, self._device) for f in functions
                 ]
-            except (IndexError, ValueError):
+            except (IndexError, ValueError, ZeroDivisionError):
                 if self._keep_shapes or not self._forget_zeros():
                     raise
                 continue

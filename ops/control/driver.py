@@ -24,7 +24,7 @@ from ndflow.engine._failure import Cancelled, Failure, add_note
 from ndflow.engine._operation import Operation, Scope, ages, current_scope
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import describe
-from ndflow.engine._variable import Access, failure_in
+from ndflow.engine._variable import Access, failure_in, record_write
 from ndflow.ops import eager, fusion, tasks
 from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.families.numbers import CONVERT_NUMBER
@@ -93,7 +93,7 @@ class Driver:
         operands = self._inputs[: self.interface.operands]
         # A failure in a closure matters only if, and when, a node reads it.
         sources = reads_of(operands)
-        sources += [access for view in (*reads, *writes) for access in view.prerequisites()]
+        shapes = [access for view in (*reads, *writes) for access in view.prerequisites()]
         self._writes = list(map(_PossibleWrite, writes))
         self._device = self._inputs[0].device
         self._operation = Operation(
@@ -101,7 +101,7 @@ class Driver:
             self.call.where,
             self._device,
             self._start,
-            [*sources, *reads],
+            [*sources, *shapes, *reads],
             [*creations_of(self._results), *self._writes],
             sources=sources,
             asynchronous=True,
@@ -208,7 +208,8 @@ class Driver:
         """Run the kernel, and return its results in chunks that the outputs can take over."""
         split = self.interface.operands
         for position in self.interface.written:
-            self._inputs[split + position].chunk.materialize()
+            if not failure_in((closure := self._inputs[split + position]).prerequisites()):
+                closure.chunk.materialize()
         inputs = [_shadow(view, self._shadows) for view in self._inputs]
         attributes = {k: v for k, v in self.call.attributes.items() if k != "interface"}
         results = yield from self.call.op.kernel(self, inputs[:split], inputs[split:], **attributes)
@@ -252,6 +253,12 @@ def _failure(error: Exception, call: Call) -> Failure:
 
 def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
     """Return the same memory, failures included, under a variable of its own."""
+    if failure := failure_in(view.prerequisites()):  # It has no shape, and so no memory.
+        shapeless = View.new(view.type)
+        for access in creations_of([shapeless]):
+            record_write(access, failure)
+        shadows[view.chunk] = shapeless.chunk
+        return shapeless
     view = view.settled().clone()
     outer = view.chunk
     if outer not in shadows:

@@ -36,8 +36,7 @@ def _distribution(name: str, draw: Callable[..., None]) -> Op:
         size: FixedShape | None,
         dtype: DType,
     ) -> None:
-        place = len(key.branches), *key.branches, key.number, *path
-        sequence = np.random.SeedSequence(key.seed, spawn_key=place)
+        sequence = np.random.SeedSequence(key.seed, spawn_key=(key.number, *path))
         draw(np.random.default_rng(sequence), out, *parameters)
 
     return Op(
@@ -53,11 +52,11 @@ def _distribution(name: str, draw: Callable[..., None]) -> Op:
 
 
 def _uniform(generator: np.random.Generator, out: Buffer, low: Buffer, high: Buffer) -> None:
-    width = np.subtract(high, low, dtype=np.float64)
+    width = np.subtract(high, low, dtype=np.float64).astype(out.dtype)
     if not np.isfinite(width).all():
-        raise OverflowError(f"uniform: the range from {low} to {high} is not finite")
+        raise OverflowError(f"uniform: the range from {low} to {high} does not fit {out.dtype}")
     generator.random(dtype=out.dtype, out=out)
-    out *= width.astype(out.dtype)
+    out *= width
     out += low
 
 

@@ -1,6 +1,7 @@
 import threading
 
 import numpy as np
+import pytest
 
 import ndflow as nd
 from ndflow.engine import Var
@@ -46,23 +47,28 @@ def test_spare_workers_do_not_compute_far_ahead(monkeypatch):
     with nd.cpu(14):
         w = nd.ones((256, 256))
         for _ in range(200):
-            w = (w @ nd.ones((256, 256))) * 0
+            w = (w @ nd.sort(nd.ones((256, 256)))) * 0
         w.wait_to_read(DEADLINE)
         assert nd.memory_stats().peak <= 12 * 2**19
 
 
-def test_early_work_still_runs_while_a_worker_is_stuck(gate):
+@pytest.mark.parametrize("needed", [False, True])
+def test_deferred_work_holds_nobody_up_while_a_worker_is_stuck(gate, monkeypatch, needed):
+    if not needed:
+        monkeypatch.setattr("ndflow.engine._workers.STALL_SECONDS", 2 * DEADLINE)
     nd.configure(workers=2, engine="threaded", max_pending_bytes=1)
     release, start, total = occupy_worker(), Gate(), gate.hold(1.0) + 0
-    source = start.hold(np.ones(10_000))
-    for _ in range(3):
-        total = total + nd.sort(source)
-    last = nd.argsort(source)
+    source = start.hold(nd.ones(10_000))
+    for _ in range(5):
+        total = total + (early := nd.sort(source))
+    unrelated = nd.argsort(source)
     start.open()
-    last.wait_to_read(DEADLINE)
+    unrelated.wait_to_read(DEADLINE / 2)
+    if needed:
+        early.wait_to_read(DEADLINE / 2)
     release.set()
     gate.open()
-    assert total.max().item() == 4
+    assert total.max().item() == 6
 
 
 def test_other_threads_work_does_not_keep_a_stuck_queue_shut(gate):

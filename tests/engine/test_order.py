@@ -10,6 +10,7 @@ import ndflow as nd
 from ndflow.engine import Var
 from ndflow.engine._operation import Operation, Scope, current_scope
 from ndflow.engine._scheduler import scheduler
+from ndflow.storage.pool import Pool
 from tests.helpers import DEADLINE, Gate, occupy_worker
 
 
@@ -239,6 +240,14 @@ def test_an_interrupted_read_lets_go_of_the_array():
         x.wait_to_write(DEADLINE)
         point += 1
     assert x.item() == point > 20
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_never_leaves_the_pool_locked():
+    pool = Pool()
+    for point in range(60):  # Python prints an interrupt within a finalizer, and goes on.
+        interrupted(point, partial(pool.allocate, (1000,), nd.zeros(0).dtype))
+        assert not pool._lock.locked()
 
 
 def test_started_work_ends_before_more_begins():

@@ -86,3 +86,8 @@ def test_an_invalid_draw_fails_alone():
     with pytest.raises(ValueError, match="scale must be 0 or more"):
         invalid.wait_to_read()
     assert 0 <= valid.item() < 1
+
+
+def test_a_range_that_does_not_fit_the_dtype_is_an_error():
+    with pytest.raises(OverflowError, match="does not fit float32"):
+        nd.random.uniform(-3e38, 3e38, dtype="f4").wait_to_read()

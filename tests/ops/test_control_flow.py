@@ -314,7 +314,9 @@ def test_a_counter_never_goes_wrong_silently(expression, expected, message):
 
 def test_a_body_may_guard_against_an_empty_variable():
     def step(i, cache):
-        last = nd.cond(cache.shape[0] > 0, lambda: cache[-1], lambda: nd.zeros(2))
+        last = nd.cond(
+            cache.shape[0] > 0, lambda: 1 // cache.shape[0] * cache[-1], lambda: nd.zeros(2)
+        )
         return None, [nd.concat([cache, last[None] + 1])]
 
     assert count_to(2, step, nd.zeros((0, 2)))[1].tolist() == [[1, 1], [2, 2]]
@@ -335,3 +337,43 @@ def test_a_failure_in_a_closure_ends_just_where_the_body_overwrites_it():
     assert (untaken.item(), a[:2].tolist(), a[3].item()) == (2, [5, 5], 0)
     with pytest.raises(KeyError):
         a[2].item()
+
+
+@pytest.mark.parametrize("part", ["m[..., i, :]", "m[:, i]", "m.T[i]", "m.reshape(4, 2, 2)[i].T"])
+def test_a_reshape_behind_a_run_time_index_is_a_view_just_where_numpys_is(part):
+    m, host = nd.zeros((4, 4)), np.zeros((4, 4))
+    statement = f"{part}.reshape(1, 4)[0, 1] = 1"
+    count_to(2, lambda i: (exec(statement, {"m": m, "i": i}), []))
+    for i in range(2):
+        exec(statement, {"m": host, "i": i})
+    assert_same(m, host)
+
+
+def test_the_first_failure_in_program_order_wins_even_if_it_is_fused():
+    first, second = fail(np.ones(LARGE), "first"), fail([1.0], "second")
+
+    def branch():
+        doubled, other = first * 2, second + 1
+        return doubled + 1, other
+
+    with pytest.raises(KeyError, match=r"^'first'"):
+        nd.cond(True, branch, branch)[1].wait_to_read(DEADLINE)
+
+
+def test_a_closure_without_a_shape_fails_only_the_branch_that_uses_it():
+    shapeless = masked(fail([1.0]))
+
+    def uses():
+        shapeless[...] = 0
+        return nd.cond(True, lambda: nd.extent(shapeless), lambda: 0)
+
+    assert nd.cond(False, uses, lambda: 7).item() == 7
+    for failed in shapeless, nd.cond(True, uses, lambda: 7):
+        with pytest.raises(KeyError):
+            failed.wait_to_read(DEADLINE)
+
+
+def test_a_dict_keeps_its_class():
+    start = collections.Counter(a=nd.array(10))
+    _, final = nd.foreach(lambda x, s: (None, {"a": s["a"] + x}), nd.arange(4), start)
+    assert (type(final), final["a"].item()) == (collections.Counter, 16)

@@ -94,6 +94,7 @@ def test_a_rule_that_fails_raises_at_the_call(options, inputs, expected, message
         (lambda x: x[:1], ValueError, r"returned shape \(1,\), but infer_shape gave \(2,\)"),
         (lambda x: x > 0, TypeError, "returned bool where float64 was inferred"),
         (lambda x: (x, x), ValueError, "must return 1 result"),
+        (lambda x: nd.random.rand(2), RuntimeError, "pass it a random array"),
         (lambda x: x.fill(0), ValueError, "read-only"),
     ],
 )
