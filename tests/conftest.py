@@ -1,3 +1,4 @@
+import hypothesis
 import pytest
 
 import ndflow as nd
@@ -5,6 +6,9 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.engine._waits import waits_for_all
 from tests.helpers import DEADLINE, Gate
+
+hypothesis.settings.register_profile("untimed", deadline=None, derandomize=True)
+hypothesis.settings.load_profile("untimed")
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,7 @@ def indexed(draw):
     return np.arange(math.prod(shape)).reshape(shape), tuple(key)
 
 
-@settings(max_examples=500, deadline=None, derandomize=True)
+@settings(max_examples=500)
 @given(indexed(), st.booleans(), st.booleans())
 def test_reading_and_writing_match_numpy(drawn, unknown, keys_are_arrays):
     host, key = drawn
