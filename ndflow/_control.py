@@ -14,6 +14,7 @@ from ndflow.ops.control import calls
 from ndflow.ops.control.binding import SignatureError
 from ndflow.ops.control.kernels import check_limit
 from ndflow.ops.dispatch import Operand
+from ndflow.ops.shapes import may_be_one_element
 from ndflow.ops.values import Value
 from ndflow.storage.device import Device
 
@@ -164,7 +165,7 @@ def _limit(limit: Any, device: Device) -> Value | None:
         number = min(limit, 2**62) if type(limit) is int else limit
         return to_value(min(check_limit(np.asarray(number)), 2**62), device)
     shape, dtype, _ = limit._value.type
-    if dtype.kind not in "iuf" or any(extent not in (1, None) for extent in shape or ()):
+    if dtype.kind not in "iuf" or not may_be_one_element(shape):
         raise ValueError(
             f"while_loop: max_iterations must be one whole number, got {dtype} of shape {shape}"
         )

@@ -123,9 +123,8 @@ def to_integer(item: Any) -> int | Value:
 
 
 def to_shape(shape: ShapeLike) -> tuple[int | Value, ...]:
-    several = isinstance(shape, Sequence) or (isinstance(shape, np.ndarray) and shape.ndim > 0)
     try:
-        return tuple(map(to_integer, shape if several else (shape,)))
+        return tuple(map(to_integer, shape if _is_several(shape) else (shape,)))
     except TypeError:
         raise TypeError(f"a shape must be an integer or a tuple of them, got {shape!r}") from None
 
@@ -134,5 +133,12 @@ def to_axes(axes: Any) -> Any:
     """Return an `axis` argument as an attribute: None, one axis, or a tuple of them."""
     if axes is None or type(axes) is int:
         return axes
-    several = isinstance(axes, Sequence) or (isinstance(axes, np.ndarray) and axes.ndim > 0)
-    return tuple(as_integer(axis, "axis") for axis in axes) if several else as_integer(axes, "axis")
+    if _is_several(axes):
+        return tuple(as_integer(axis, "axis") for axis in axes)
+    return as_integer(axes, "axis")
+
+
+def _is_several(integers: Any) -> bool:
+    return isinstance(integers, Sequence) or (
+        isinstance(integers, np.ndarray) and integers.ndim > 0
+    )

@@ -25,6 +25,10 @@ def size_of(shape: Shape) -> int | None:
     return 0 if shape is not None and 0 in shape else None
 
 
+def may_be_one_element(shape: Shape) -> bool:
+    return all(extent in (1, None) for extent in shape or ())
+
+
 def differ(first: int | None, second: int | None) -> bool:
     """Tell whether two extents are certainly different."""
     return first is not None and second is not None and first != second

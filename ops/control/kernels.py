@@ -15,7 +15,7 @@ from ndflow.ops.control.driver import ControlOp, Driver, Steps
 from ndflow.ops.families.indexing import ASSIGN, INDEX
 from ndflow.ops.graph import Graph
 from ndflow.ops.registry import Call, Slice
-from ndflow.ops.shapes import Shape, compatible
+from ndflow.ops.shapes import Shape, compatible, may_be_one_element
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.pool import Buffer
@@ -25,7 +25,7 @@ _EXIT_GRACE_SECONDS = 2.0
 
 
 def check_predicate(name: str, shape: Shape) -> None:
-    if shape is not None and any(extent not in (1, None) for extent in shape):
+    if not may_be_one_element(shape):
         raise ValueError(
             f"{name}: the predicate must have one element, got shape {shape}; "
             "reduce it with nd.any or nd.all"
