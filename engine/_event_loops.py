@@ -7,7 +7,8 @@ Neither library is imported before a program has awaited something under it.
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Protocol
 
 import sniffio
@@ -72,3 +73,19 @@ def runs_event_loop() -> bool:
     """Tell whether blocking this thread would stall an event loop."""
     asyncio = sys.modules.get("asyncio")
     return _library() is not None or bool(asyncio and asyncio._get_running_loop())
+
+
+def current_task() -> object:
+    """Return the trio or asyncio task that is calling, or None."""
+    library = _library()
+    if library == "trio":
+        with suppress(RuntimeError):  # A callback belongs to no task.
+            return sys.modules["trio"].lowlevel.current_task()
+    return sys.modules["asyncio"].current_task() if library == "asyncio" else None
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Let a task that has been cancelled wait. asyncio cancels only once, so it needs no shield."""
+    with sys.modules["trio"].CancelScope(shield=True) if _library() == "trio" else nullcontext():
+        yield

@@ -33,13 +33,14 @@ class Cancelled(Exception):
 class Failure:
     """One exception, shared by every result that it flows to."""
 
-    __slots__ = ("error", "escaped", "seen", "site", "traceback")
+    __slots__ = ("error", "escaped", "kept_in", "seen", "site", "traceback")
 
     def __init__(self, error: BaseException, name: str, site: Site) -> None:
         self.error = error
         self.site = site
         self.traceback = error.__traceback__
         self.seen = isinstance(error, Cancelled)
+        self.kept_in: list[Unseen] = []
         self.escaped = False  # from the loop or branch in which it arose, if any
         add_note(error, f"raised by {describe(name, site)}")
         # The frames' locals would keep the operation's buffers alive. Clearing the frame of a
@@ -52,32 +53,53 @@ class Failure:
     def observe(self) -> BaseException:
         """Return the exception for a reader, without the tracebacks of earlier readers."""
         self.seen = True
-        unseen.pop(self, None)
+        for unseen in self.kept_in:
+            unseen.pop(self, None)
+        if type(self.error) is Cancelled:
+            # A copy. The original would tie the reader's frames to the arrays in them, and keep a
+            # dropped request's memory until the garbage collector came.
+            fresh = Cancelled(*self.error.args)
+            fresh.__notes__ = list(self.error.__notes__)
+            return fresh
         return self.error.with_traceback(self.traceback)
 
     def throw(self) -> NoReturn:
         raise self.observe()
 
 
-# Oldest first. Only single dict operations touch it, so it needs no lock.
-unseen: dict[Failure, bool] = {}
+class Unseen(dict[Failure, bool]):
+    """Failures that nobody has read, oldest first. Only single dict operations touch it."""
+
+    __slots__ = ()
+
+    def add(self, failure: Failure) -> None:
+        failure.escaped = True
+        if not failure.seen and failure not in self:
+            failure.kept_in = [self, *(other for other in failure.kept_in if failure in other)]
+            self[failure] = True
+            if failure.seen:  # Another thread has read it meanwhile.
+                self.pop(failure, None)
+
+    def take(self, keep: int = 0) -> list[BaseException]:
+        """Return the oldest failures, all but `keep`. They now count as seen."""
+        oldest = list(self)[: len(self) - keep] if len(self) > keep else []
+        # Popping is the claim, in case another thread is taking them too.
+        return [failure.observe() for failure in oldest if self.pop(failure, False)]
+
+    def report(self, keep: int = 0) -> None:
+        for error in self.take(keep):
+            with suppress(Exception):  # A worker must outlive a closed stderr.
+                print("ndflow: an operation failed, and nobody read its result:", file=sys.stderr)
+                traceback.print_exception(error)
+
+    def report_excess(self) -> None:
+        """Leave room for one more."""
+        self.report(keep=MOST_UNSEEN - 1)
 
 
-def remember(failure: Failure) -> None:
-    """Keep a failure until somebody reads it, waits for everything, or exits."""
-    failure.escaped = True
-    if not failure.seen:
-        unseen[failure] = True
-
-
-def take_unseen(keep: int = 0) -> list[BaseException]:
-    """Return the oldest failures that nobody has read, all but `keep`. They now count as seen."""
-    oldest = list(unseen)[: len(unseen) - keep] if len(unseen) > keep else []
-    # Popping is the claim, in case another thread is taking them too.
-    return [failure.observe() for failure in oldest if unseen.pop(failure, False)]
-
-
-def report_unseen(keep: int = 0) -> None:
-    for error in take_unseen(keep):
-        print("ndflow: an operation failed, and nobody read its result:", file=sys.stderr)
-        traceback.print_exception(error)
+def raise_together(errors: list[BaseException]) -> None:
+    """Raise one error as itself, and several as a group."""
+    if len(errors) == 1:
+        raise errors[0]
+    if errors:
+        raise BaseExceptionGroup(f"{len(errors)} operations failed", errors)

@@ -2,82 +2,89 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeAlias, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
-# A half-open range of indices for each axis. None is the whole variable.
-Box: TypeAlias = tuple[tuple[int, int], ...] | None
+from ndflow.engine._regions import Bounds, Box, Claimant, Group, RegionIndex
 
-Claimant = TypeVar("Claimant")
-
-# A new claim is compared with every region on record. Past this many, claims are recorded
-# against the whole variable, which is always safe and bounds the cost of a push.
-MAX_REGIONS = 256
-
-
-def overlap(first: Box, second: Box) -> bool:
-    if first is None or second is None:
-        return True
-    for (low, high), (other_low, other_high) in zip(first, second, strict=True):
-        if low >= other_high or other_low >= high:
-            return False
-    return True
+# Why one claimant waits for another, as bits: the earlier one writes, the later one writes.
+Edge: TypeAlias = int
+BY_NAME, AFTER_WRITE, BEFORE_WRITE = 0, 1, 2
 
 
-def contains(outer: Box, inner: Box) -> bool:
-    if outer is None or inner is None:
-        return outer is None
-    pairs = zip(outer, inner, strict=True)
-    return all(low <= start and stop <= high for (low, high), (start, stop) in pairs)
+class Ledger(dict[Claimant, tuple[tuple[Bounds, bool], ...]]):
+    """The claims on one variable. The caller does the locking.
 
+    It maps every claimant to the parts that it claims, each with whether it writes there.
 
-class _Entry(Generic[Claimant]):
-    """The last writer of a region, and the readers since."""
+    A writer replaces the claims of the same region, since it waits for them. Claims on the whole
+    variable are by far the commonest, and skip the indices.
+    """
 
-    __slots__ = ("readers", "writer")
+    __slots__ = ("parts_read", "parts_written", "readers", "writer")
 
-    def __init__(self, writer: Claimant | None) -> None:
-        self.writer = writer
-        self.readers: dict[Claimant, None] = {}
+    def __init__(self) -> None:
+        self.writer: Claimant | None = None
+        self.readers: Group[Claimant] | None = None
+        self.parts_read: RegionIndex[Claimant] | None = None
+        self.parts_written: RegionIndex[Claimant] | None = None
 
+    def has_writer(self) -> bool:
+        return self.writer is not None or bool(self.parts_written)
 
-class Ledger(dict[Box, _Entry[Claimant]]):
-    """The claims on one variable. Empty when there are none. The caller does the locking."""
+    def find(
+        self,
+        box: Box,
+        writing: bool,
+        found: dict[Claimant, Edge],
+        join: Callable[[Edge, list[Claimant]], Claimant],
+    ) -> None:
+        """Add to `found` whom a new read or write of `box` must wait for, and why."""
+        edge = AFTER_WRITE | BEFORE_WRITE if writing else AFTER_WRITE
+        if self.writer is not None:
+            found[self.writer] = found.get(self.writer, 0) | edge
+        if self.parts_written:
+            for other in self.parts_written.overlapping(box, partial(join, AFTER_WRITE)):
+                found[other] = found.get(other, 0) | edge
+        if writing and (self.readers or self.parts_read):
+            join_readers = partial(join, BEFORE_WRITE)
+            readers = self.readers.stand_ins(join_readers) if self.readers else []
+            if self.parts_read:
+                readers += self.parts_read.overlapping(box, join_readers)
+            for other in readers:
+                found[other] = found.get(other, 0) | BEFORE_WRITE
 
-    __slots__ = ()
-
-    def fit(self, box: Box) -> Box:
-        """Return the region under which a claim on `box` is recorded."""
-        return box if len(self) < MAX_REGIONS or box in self else None
-
-    def conflicts(self, box: Box, *, writing: bool) -> list[Claimant]:
-        """Return the claimants that a new read or write of `box` must wait for."""
-        found = []
-        for region, entry in self.items():
-            if (writing or entry.writer is not None) and overlap(box, region):
-                if entry.writer is not None:
-                    found.append(entry.writer)
-                if writing:
-                    found.extend(entry.readers)
-        return found
-
-    def add_reader(self, claimant: Claimant, box: Box) -> None:
-        entry = self.get(box)
-        if entry is None:
-            entry = self[box] = _Entry(None)
-        entry.readers[claimant] = None
-
-    def add_writer(self, claimant: Claimant, box: Box) -> None:
-        # The writer waits for the claims inside its box, so it can stand in for them.
-        for region in [region for region in self if contains(box, region)]:
-            del self[region]
-        self[box] = _Entry(claimant)
-
-    def remove(self, claimant: Claimant, box: Box) -> None:
-        entry = self.get(box)
-        if entry is None:
+    def add(self, claimant: Claimant, box: Box, writing: bool) -> None:
+        if box is not None:
+            self[claimant] = (*self.get(claimant, ()), (box, writing))
+            if writing:
+                self.parts_written = self.parts_written or RegionIndex()
+                self.parts_written.add(claimant, box, alone=True)
+            else:
+                self.parts_read = self.parts_read or RegionIndex()
+                self.parts_read.add(claimant, box, alone=False)
             return
-        if entry.writer is claimant:
-            entry.writer = None
-        entry.readers.pop(claimant, None)
-        if entry.writer is None and not entry.readers:
-            del self[box]
+        if claimant not in self:
+            self[claimant] = ()
+        if writing:
+            self.writer = claimant
+            self.readers = self.parts_read = self.parts_written = None
+        else:
+            readers = self.readers = self.readers or Group()
+            readers[claimant] = readers.summary
+
+    def remove(self, claimant: Claimant, reads_only: bool = False) -> None:
+        parts = self.get(claimant)
+        if parts is None:
+            return
+        if self.readers:
+            self.readers.pop(claimant, None)
+        for box, writing in parts:
+            index = self.parts_written if writing else self.parts_read
+            if index and not (writing and reads_only):
+                index.discard(claimant, box)
+        if not reads_only:
+            if self.writer is claimant:
+                self.writer = None
+            del self[claimant]

@@ -8,15 +8,17 @@ import os
 import sys
 import time
 from contextlib import ExitStack
-from typing import Literal
+from typing import Any, Literal
 
-from ndflow.engine._failure import report_unseen, unseen
+from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._operation import RUNNING
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import open_scopes, root_scope
 from ndflow.engine._settings import checked, settings
 from ndflow.engine._site import describe
 from ndflow.engine._trace import tracing
 from ndflow.engine._waits import waits_for_all
+from ndflow.engine._workers import this_thread
 
 # At exit, how long a missing `done` is waited for, and how long before a slow exit is explained.
 _GRACE_SECONDS = 2.0
@@ -48,31 +50,61 @@ def configure(
     )
     for wait in waits_for_all("configure"):
         wait.block()
-    with scheduler.lock:
-        vars(settings).update(changes)
-        scheduler.refresh_shortcut()
+    scheduler.atomically(_apply, changes)
+
+
+def _apply(changes: dict[str, Any]) -> None:
+    settings.update(changes)
+    scheduler.refresh_shortcut()
 
 
 def install() -> None:
     atexit.register(_exit)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=scheduler.lock.acquire,
-            after_in_parent=scheduler.lock.release,
-            after_in_child=_start_child,
+            before=_prepare_fork, after_in_parent=lock.release, after_in_child=_start_child
         )
+    _exit_with_multiprocessing()
     if path := os.environ.get("NDFLOW_TRACE"):
         _process_trace.enter_context(tracing(path))
 
 
+def _prepare_fork() -> None:
+    """Take the lock at a moment when every call so far is an operation, for the child to fail."""
+    while not is_inside():
+        scheduler.release_held()
+        lock.acquire()
+        if not (scheduler.held or scheduler.postponed):
+            return
+        lock.release()
+    lock.acquire()
+
+
 def _start_child() -> None:
+    this_thread.queue = None
     scheduler.restart_after_fork()
-    unseen.clear()  # They are the parent's to report.
-    scheduler.lock.release()
+    for scope in root_scope, *open_scopes:
+        scope.unseen.clear()  # They are the parent's to report.
+    lock.release()
+    _exit_with_multiprocessing()
+
+
+def _exit_with_multiprocessing() -> None:
+    """A process that `multiprocessing` has forked ends without running Python's exit handlers."""
+    if util := sys.modules.get("multiprocessing.util"):
+
+        def register(_: object) -> None:
+            util.Finalize(None, _exit, exitpriority=100)  # while its queues still work
+
+        util.register_after_fork(scheduler, register)
+        if sys.modules["multiprocessing"].parent_process():
+            register(None)
 
 
 def _exit() -> None:
     """Finish the queued work while Python is still whole, then report what is left over."""
+    if scheduler.closing:
+        return
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     scheduler.closing = True
     with _process_trace:
@@ -84,14 +116,18 @@ def _exit() -> None:
                 break
             if round == _QUIET_ROUNDS:
                 _name_running("waiting to exit until this ends")
-    report_unseen()
+    for scope in root_scope, *open_scopes:
+        scope.unseen.report()
 
 
 def _name_running(headline: str) -> None:
-    with scheduler.lock:
-        running = [other for other in scheduler.pending if other.state == RUNNING and other.scope]
+    with lock:
+        running = [other for other in scheduler.pending if other.state == RUNNING]
     for operation in running:
-        detail = " (done() was not called)" if operation.asynchronous else ""
+        if not (operation.scope or operation.asynchronous):
+            continue
+        lacks_done = operation.asynchronous and operation.scope and not operation.inner
+        detail = " (done() was not called)" if lacks_done else ""
         where = describe(operation.name, operation.site)
         print(f"ndflow: {headline}{detail}: {where}", file=sys.stderr)
 

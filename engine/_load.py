@@ -1,6 +1,6 @@
 """How much memory pending work holds, for the two limits on running ahead.
 
-Invariant: the scheduler's lock guards the counts.
+Invariant: the engine's lock guards the counts.
 """
 
 from __future__ import annotations
@@ -35,9 +35,7 @@ class Load:
         self.parked += parks - operation.parked
         operation.size = operation.uploaded = operation.parked = 0
         if parks:
-            operation.successors[0].parked += parks
-        if operation.scope and operation.age < self.mark:
-            self.progress += 1
+            next(iter(operation.successors)).parked += parks
 
 
 load = Load()

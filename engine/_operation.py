@@ -1,60 +1,38 @@
-"""Operations, and the scopes that own them.
+"""Operations: the nodes of the dependency graph.
 
-Invariant: once an operation is pushed, the scheduler's lock guards its links and its state, and
-the counts and watchers of its scope.
+Invariant: once an operation is pushed, the engine's lock guards its links, state and fate.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from ndflow.engine._failure import Failure
-from ndflow.engine._ledger import Box
+from ndflow.engine._ledger import Edge
+from ndflow.engine._scope import InnerScope, Scope, current_scope
 from ndflow.engine._site import Site
-from ndflow.engine._variable import Access, Variable
+from ndflow.engine._variable import Access
 
 if TYPE_CHECKING:
     from ndflow.engine._recorder import Event
 
+# These are plain integers because an enum's members are slow to look up.
 NEW, WAITING, READY, RUNNING, FINISHED = range(5)
+
+# Roles. The first three are work, which a scope owns.
+FUNCTION = 0  # It may take any time, and may fail with its writes half done.
+KERNEL = 1  # It is sure to end, and if it fails it has written nothing.
+LOOP = 2  # A function that stops when its scope is cancelled, whatever it writes.
+SERVICE = 3  # A wait, or a step of the engine's own.
+JOIN = 4  # It does nothing but wait for many operations, on behalf of later ones.
+
+# Fates. Only an operation in a cancelled scope has any but the first.
+UNAFFECTED, SPARED, UNDECIDED, DROPPED = range(4)
 
 ages = itertools.count()
 
-
-class Scope:
-    """Owns operations. Once it is cancelled, those that have not started end as `Cancelled`.
-
-    A scope with an `owner` holds the inner work of that operation, such as a loop's body. Its
-    oldest failure, whichever happens first, is the owner's to report.
-    """
-
-    __slots__ = ("cutoff", "failure", "owner", "pending", "rank", "watchers")
-
-    def __init__(self, owner: Operation | None = None) -> None:
-        self.owner = owner
-        self.rank = owner.rank if owner else None  # that its operations take
-        self.failure: Failure | None = None
-        self.pending = 0
-        # Operations that are pushed as soon as their condition on this scope holds.
-        self.watchers: dict[Operation, Callable[[], bool]] = {}
-        self.cutoff = math.inf  # Operations younger than this age are cancelled.
-
-    def cancel(self) -> None:
-        self.cutoff = -math.inf
-
-    def fail(self, failure: Failure, age: int) -> None:
-        """Stop at a failure as a sequential program would: older work still runs."""
-        if age < self.cutoff:
-            self.failure = failure
-            self.cutoff = age
-
-
-root_scope = Scope()
-current_scope: ContextVar[Scope] = ContextVar("ndflow.scope", default=root_scope)
 current_operation: ContextVar[Operation | None] = ContextVar("ndflow.operation", default=None)
 
 
@@ -67,12 +45,12 @@ def running_operation() -> Operation | None:
 class Operation:
     """A function with the accesses that order it.
 
-    - `device` names the queue whose workers run it. With None, it is run by whichever thread
-      makes it ready, so it must be brief, never wait, and bear being run twice.
+    - `device` names the queue whose workers run it. With None, it is an *errand*, run by whichever
+      thread makes it ready, so it must be brief, never wait, and bear being run twice.
     - A failure in `sources` (by default, the reads) becomes its outcome, and it does not run.
       A successful write ends the failures of the elements written.
     - An `asynchronous` function gets a `done` callback, and holds its accesses until it calls it.
-    - The engine's own errands are not `owned`: no scope counts or cancels them.
+      An asynchronous errand gets none, and holds them until it is withdrawn.
     - `size` is the bytes that it will allocate. `uploaded` and `parked` are bytes that wait in
       memory for it to run: host data, and results that were computed early.
     """
@@ -80,18 +58,21 @@ class Operation:
     __slots__ = (
         "age",
         "asynchronous",
+        "awaited",
         "blockers",
-        "claims",
         "device",
         "event",
+        "fate",
         "function",
-        "holds_up",
+        "inner",
         "name",
         "origin",
+        "parent",
         "parked",
         "priority",
         "rank",
         "reads",
+        "role",
         "scope",
         "site",
         "size",
@@ -110,11 +91,10 @@ class Operation:
         function: Callable[..., object] | None,
         reads: Sequence[Access] = (),
         writes: Sequence[Access] = (),
-        *,
         sources: Sequence[Access] | None = None,
         priority: int = 0,
         asynchronous: bool = False,
-        owned: bool = True,
+        role: int = FUNCTION,
     ) -> None:
         self.name = name
         self.site = site
@@ -125,29 +105,45 @@ class Operation:
         self.sources = sources
         self.priority = priority
         self.asynchronous = asynchronous
-        scope, parent = current_scope.get(), running_operation()
-        self.scope = scope if owned else None
-        self.age = next(ages)
-        # For `waitall`, work pushed by an operation counts as pushed when that operation was.
-        self.origin: int = parent.origin if parent else self.age
-        # Its place in the ready queue. What an operation pushes goes ahead of younger work, so
-        # that started work ends before more begins.
-        self.rank: int = (parent or self).age if scope.rank is None else scope.rank
-        self.state = NEW
+        self.role = role
+        scope = current_scope.get()
+        self.scope: Scope | None = scope if role < SERVICE else None
+        # For `waitall`, work pushed by an operation counts as pushed at that one's `origin`. In the
+        # ready queue it takes that one's place, so that started work ends before more begins.
+        self.age = self.origin = self.rank = next(ages)
+        # The operation that pushed it, or the asynchronous one on whose behalf that one runs.
+        self.parent: Operation | None = None
+        if (parent := current_operation.get()) is not None and parent.state != FINISHED:
+            self.origin, self.rank = parent.origin, parent.age
+            above = None if parent.asynchronous else parent.parent
+            self.parent = above if above and above.asynchronous and above.is_live() else parent
+        if scope.rank is not None:
+            self.rank = scope.rank
+        self.state: int = NEW
+        self.fate = UNAFFECTED
         self.size = self.uploaded = self.parked = 0
-        self.blockers: set[Operation] = set()
-        self.successors: list[Operation] = []
-        self.claims: list[tuple[Variable, Box]] = []
-        self.holds_up: Operation | None = None  # for a wait: the operation that is waiting
+        self.blockers: dict[Operation, Edge] = {}
+        self.successors: dict[Operation, None] = {}
+        # What it waits for while it runs: its own waits, and its inner work.
+        self.awaited: tuple[Operation, ...] = ()
+        self.inner: InnerScope | None = None
         self.event: Event | None = None
 
-    def is_cancelled(self) -> bool:
-        operation: Operation | None = self
-        while operation is not None and operation.scope is not None:
-            if operation.age > operation.scope.cutoff:
-                return True
-            operation = operation.scope.owner
-        return False
+    def is_live(self) -> bool:
+        return self.state != FINISHED
+
+    def is_stopped(self) -> bool:
+        """Tell whether control flow, or an operation inside it, must give up."""
+        operation, in_loop = self, False
+        while operation.fate != DROPPED:
+            scope = operation.scope
+            in_loop = in_loop or operation.role == LOOP
+            if not isinstance(scope, InnerScope):
+                return in_loop and scope is not None and scope.cancelled_by() is not None
+            if operation.age > scope.cutoff:
+                break
+            operation = scope.owner
+        return True
 
     def is_early(self, depth: int = 3) -> bool:
         """Tell whether its result would only sit in memory, behind work that is not yet ready.
@@ -163,15 +159,19 @@ class Operation:
                 return False
         return True
 
-    def leads_to(self, target: Operation) -> bool:
-        """Tell whether `target` cannot finish before this operation has."""
-        reached = {self}
+    def prerequisites(self) -> Iterator[Operation]:
+        """Yield the operations that must end before this one can."""
+        yield from self.blockers
+        yield from self.awaited
+        if self.inner is not None:
+            yield from self.inner.operations
+
+    def waits_for_itself(self) -> bool:
+        reached: set[Operation] = set()
         frontier = [self]
-        while frontier and target not in reached:
-            operation = frontier.pop()
-            owner = operation.scope.owner if operation.scope else None
-            for later in (*operation.successors, operation.holds_up, owner):
-                if later is not None and later not in reached:
-                    reached.add(later)
-                    frontier.append(later)
-        return target in reached
+        while frontier and self not in reached:
+            for other in frontier.pop().prerequisites():
+                if other not in reached:
+                    reached.add(other)
+                    frontier.append(other)
+        return self in reached

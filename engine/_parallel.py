@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from ndflow.engine._operation import Operation, current_operation
+from ndflow.engine._operation import SERVICE, Operation, current_operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 
@@ -60,7 +60,7 @@ def run_together(work: Callable[[], object], most: int) -> None:
             operation.device,
             team.help,
             priority=operation.priority,
-            owned=False,
+            role=SERVICE,
         )
         scheduler.push(helper)
     try:

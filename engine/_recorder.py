@@ -1,6 +1,6 @@
 """Recording what the engine does while a trace is open.
 
-Invariants: the scheduler's lock guards the recorder. An event's times are written by the one
+Invariants: the engine's lock guards the recorder. An event's times are written by the one
 thread that runs or ends its operation, and `finished` is written last.
 """
 
@@ -10,7 +10,7 @@ import threading
 from time import perf_counter_ns
 
 from ndflow.engine._failure import Cancelled, Failure
-from ndflow.engine._ledger import Ledger
+from ndflow.engine._ledger import Edge, Ledger
 from ndflow.engine._operation import Operation
 from ndflow.engine._variable import Variable
 
@@ -61,6 +61,11 @@ class Event:
         self.finished = perf_counter_ns()
 
 
+def _youngest(edge: Edge, events: list[Event]) -> Event:
+    """Of a great many dependencies only some are drawn, so that a trace grows linearly."""
+    return max(events, key=lambda event: event.pushed)
+
+
 class Recorder:
     """Adds an event for each operation to the list of every open trace."""
 
@@ -77,14 +82,12 @@ class Recorder:
             for accesses, writing in ((operation.reads, False), (operation.writes, True))
             for access in accesses
         ]
-        earlier = (
-            other
-            for ledger, box, writing in claims
-            for other in ledger.conflicts(box, writing=writing)
-        )
-        event.dependencies = list(dict.fromkeys(earlier))
+        earlier: dict[Event, Edge] = {}
         for ledger, box, writing in claims:
-            (ledger.add_writer if writing else ledger.add_reader)(event, ledger.fit(box))
+            ledger.find(box, writing, earlier, _youngest)
+        event.dependencies = list(earlier)
+        for ledger, box, writing in claims:
+            ledger.add(event, box, writing)
         for events in self.lists.values():
             events.append(event)
         return event

@@ -1,199 +1,314 @@
 """The scheduler: orders operations by their accesses, and hands the ready ones to workers.
 
 Invariants:
-- One lock guards all ledgers, stains, links between operations, scopes and ready queues.
-- Users' code never runs under it. Only inline kernels do, which are brief, built in, and never
-  call back into the engine.
+- The engine's lock guards all ledgers, stains, links between operations, scopes and ready queues.
+  `link`, `join`, `retire` and their kin are steps, in the sense of `_monitor`.
+- Besides steps, only inline kernels run under the lock. They are brief, built in, and never call
+  back into the engine.
 - An operation waits only for operations linked before it, so the links have no cycle.
-- `_link`, `_retire` and `_run_errands` may be repeated, so whatever Ctrl-C interrupts is
-  completed, not left half made.
 - An operation drops its references before its successors are released, so memory is back in
   the pool by the time that a wait for it returns.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
-from typing import TypeVar
+from typing import Any
 
-from ndflow.engine._failure import MOST_UNSEEN, Cancelled, Failure, remember, report_unseen
+from ndflow.engine._failure import Cancelled, Failure
+from ndflow.engine._ledger import Edge
 from ndflow.engine._load import load
+from ndflow.engine._monitor import Monitor, lock
 from ndflow.engine._operation import (
+    DROPPED,
     FINISHED,
+    JOIN,
+    KERNEL,
     NEW,
     READY,
     RUNNING,
+    SERVICE,
+    UNAFFECTED,
+    UNDECIDED,
     WAITING,
     Operation,
-    Scope,
     current_operation,
-    current_scope,
 )
 from ndflow.engine._recorder import Recorder
+from ndflow.engine._scope import Scope, current_scope, root_scope
 from ndflow.engine._settings import settings
-from ndflow.engine._variable import Access, failure_in, record_write
-from ndflow.engine._workers import ReadyQueue, this_thread
+from ndflow.engine._triage import Triage
+from ndflow.engine._variable import Progress, failure_in
+from ndflow.engine._workers import ReadyQueue
 
-Result = TypeVar("Result")
+_UNTOUCHED, _TOUCHED = Progress.UNTOUCHED, Progress.TOUCHED
 
 
-class Scheduler:
+class Scheduler(Monitor[Operation]):
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        super().__init__()
+        self.lock = lock
         self.pending: dict[Operation, None] = {}
+        self.triage = Triage(self._make_ready)
         self.recorder: Recorder | None = None
         # Whether a small, ready operation may run inline with no `Operation` to show for it.
         self.allows_shortcut = not settings.serial
-        # Pushes the work that a higher layer is holding back in order to fuse it.
-        self.release_held: Callable[[], None] = lambda: None
+        # Calls that a higher layer holds back in order to fuse them, and its step that links them.
+        self.held: list[Any] = []
+        self.link_held: Callable[[], None] = lambda: None
         # Every operation starts with these context variables. Only enter it under the lock.
         self.context = Context()
         # Set at exit: operations that could go on for ever must stop.
         self.closing = False
         self._queues: dict[Hashable, ReadyQueue] = {}
 
-    def push(self, operation: Operation, after: Iterable[Operation] = ()) -> None:
-        """Order an operation behind those it conflicts with, and behind `after`."""
-        errands: list[Operation] = []
-        try:
-            with self.lock:
-                _complete(self._link, operation, after, errands)
-            if errands:
-                self._run_errands(errands)
-        except BaseException:
-            self._run_errands(errands)
-            raise
+    def push(self, operation: Operation) -> None:
+        """Order an operation behind those it conflicts with."""
+        self.atomically(self.link, operation)
 
-    def push_when(self, scope: Scope, condition: Callable[[], bool], operation: Operation) -> None:
-        """Push an operation as soon as `condition`, on the counts of `scope`, holds."""
-        with self.lock:
-            if not condition():
-                scope.watchers[operation] = condition
-                return
-        self.push(operation)
-
-    def conflicts(self, accesses: Sequence[Access], *, writing: bool) -> list[Operation]:
-        """Return the operations that a read or a write of `accesses` would now wait for."""
-        with self.lock:
-            return [
-                operation
-                for access in accesses
-                for operation in access.variable.ledger.conflicts(access.box, writing=writing)
-            ]
-
-    def withdraw(self, operation: Operation) -> None:
-        """Take back an operation that writes nothing, unless it is already on its way."""
-        errands: list[Operation] = []
-        with self.lock:
-            if operation.state != WAITING:
-                return
-            for blocker in operation.blockers:
-                blocker.successors.remove(operation)
-            operation.blockers.clear()
-            self._retire(operation, None, errands, None)
-        self._run_errands(errands)
+    def release_held(self) -> None:
+        """See to it that every call so far is linked."""
+        if self.held or self.postponed:
+            self.atomically(self.link_held)
 
     def is_busy(self) -> bool:
         """Tell whether any worker has something to do."""
-        with self.lock:
+        with lock:
             return any(queue.is_busy() for queue in self._queues.values())
 
-    def refresh_shortcut(self) -> None:
-        self.allows_shortcut = not settings.serial and self.recorder is None
+    # Steps.
 
-    def restart_after_fork(self) -> None:
-        """Fail all unfinished work in a forked child, whose workers stayed with the parent."""
-        self._queues = {}
-        self.recorder = None
-        self.refresh_shortcut()
-        for operation in self.pending:
-            error = Cancelled("the process forked before this operation had finished")
-            failure = Failure(error, operation.name, operation.site)
-            for access in operation.writes:
-                record_write(access, failure)
-            for variable, _ in operation.claims:
-                variable.ledger.clear()
-            operation.state = FINISHED
-            if operation.scope:
-                operation.scope.pending = 0
-                operation.scope.watchers.clear()
-        self.pending = {}
-        load.clear()
-
-    def _link(
-        self, operation: Operation, after: Iterable[Operation], errands: list[Operation]
-    ) -> None:
+    def link(self, operation: Operation, after: Mapping[Operation, Edge] | None = None) -> None:
+        """The step of `push`. The operation also waits for those `after`."""
         if operation.state == NEW:
-            earlier = {other for other in after if other.state != FINISHED}
-            claims = []
-            for accesses, writing in (operation.reads, False), (operation.writes, True):
-                for access in accesses:
-                    variable, box = access.variable, access.box
-                    recorded = variable.ledger.fit(box)
-                    claims.append((variable, recorded))
-                    # A writer stands in for all claims in its recorded region, so it waits for all.
-                    earlier.update(
-                        variable.ledger.conflicts(recorded if writing else box, writing=writing)
-                    )
-            if operation.device is not None:
+            blockers = dict(after) if after else {}
+            for access in operation.reads:
+                if ledger := access.variable.ledger:
+                    ledger.find(access.box, False, blockers, self.join)
+            for access in operation.writes:
+                if ledger := access.variable.ledger:
+                    ledger.find(access.box, True, blockers, self.join)
+            for blocker in blockers:
+                if blocker.state == FINISHED:  # For one, a summary may outlive its join.
+                    blockers = _unfinished(blockers)
+                    break
+            if self.recorder and operation.device is not None:
+                operation.event = self.recorder.add(operation)
+            if operation.device not in self._queues and operation.device is not None:
                 self._queue_of(operation)
-                if self.recorder:
-                    operation.event = self.recorder.add(operation)
-            operation.blockers = earlier
-            operation.claims = claims
-            if operation.scope:
-                operation.scope.pending += 1
+            operation.blockers = blockers
             load.uploaded += operation.uploaded
             operation.state = WAITING
         self.pending[operation] = None
         for blocker in operation.blockers:
-            if not blocker.successors or blocker.successors[-1] is not operation:
-                blocker.successors.append(operation)
-        read_count = len(operation.reads)
-        for variable, box in operation.claims[:read_count]:
-            variable.ledger.add_reader(operation, box)
-        for variable, box in operation.claims[read_count:]:
-            variable.ledger.add_writer(operation, box)
-        if not operation.blockers:
-            self._make_ready(operation, errands)
+            blocker.successors[operation] = None
+        for access in operation.reads:
+            access.variable.ledger.add(operation, access.box, False)
+        for access in operation.writes:
+            access.variable.ledger.add(operation, access.box, True)
+        scope = operation.scope
+        if scope is root_scope:
+            scope.operations[operation] = None
+        elif scope is not None:
+            self._enrol(operation, scope)
+        if operation.fate == UNAFFECTED:
+            if not operation.blockers:
+                self._make_ready(operation)
+            elif self.triage.undecided and operation.role != JOIN:
+                self.triage.make_way(operation)
+
+    def link_when(self, scope: Scope, condition: Callable[[], bool], operation: Operation) -> None:
+        """Link an operation as soon as `condition`, on the counts of `scope`, holds."""
+        if condition():
+            self.link(operation)
+        else:
+            scope.watchers[operation] = condition
+
+    def join(self, edge: Edge, operations: Sequence[Operation]) -> Operation:
+        """Return an operation that ends once all of `operations` have."""
+        join = Operation("join", ("", 0), None, None, role=JOIN)
+        after = dict.fromkeys(operations, edge)
+        try:
+            self.link(join, after)
+        except BaseException:
+            self.link(join, after)  # The step around this one would make another.
+            raise
+        return join
+
+    def withdraw(self, operation: Operation) -> None:
+        """Take back a wait or a turn, with no effect on what it would have written."""
+        if operation.state == WAITING:
+            self.triage.hollow_out(operation)
+        elif operation.asynchronous and operation.state != NEW:
+            self.retire(operation, None, _UNTOUCHED)
+
+    def retire(
+        self,
+        operation: Operation,
+        failure: Failure | None,
+        progress: Progress,
+        queue: ReadyQueue | None = None,
+    ) -> Operation | None:
+        """End an operation. A worker passes its `queue` to get the operation to run next."""
+        for access in operation.writes:
+            variable = access.variable
+            if (failure or variable.stains) and operation.role != SERVICE:
+                access.record(failure, progress)
+            variable.ledger.remove(operation)
+        for access in operation.reads:
+            access.variable.ledger.remove(operation)
+        if operation.event:
+            operation.event.finish(failure)
+        if operation.size or operation.uploaded or operation.parked:
+            had_parked = operation.parked
+            load.end(operation)
+            if had_parked and queue is not None:
+                queue.resume()
+        operation.state = FINISHED
+        operation.reads = operation.writes = operation.sources = operation.awaited = ()
+        operation.function = operation.parent = operation.inner = None
+        self.pending.pop(operation, None)
+        if (scope := operation.scope) is not None:
+            if operation.age < load.mark:
+                load.progress += 1
+            if failure or scope is not root_scope:
+                self._tell_scopes(operation, scope, failure)
+            else:
+                scope.operations.pop(operation, None)
+                if scope.watchers:
+                    self._wake_watchers(scope)
+
+        kept = None
+        for successor in operation.successors:
+            successor.blockers.pop(operation, None)
+            if successor.blockers or successor.fate == UNDECIDED or successor.state > READY:
+                continue
+            if kept is None and queue is not None and successor.device is queue.device:
+                kept = successor  # Its input is still in this core's cache.
+            else:
+                self._make_ready(successor)
+        operation.successors.clear()
+        if queue is None:
+            return None
+        if kept is not None:
+            if queue.lets_pass(kept):
+                kept.state = RUNNING
+                return kept
+            self._make_ready(kept)
+        return None if self.errands else queue.take()
+
+    def cancel(self, scope: Scope) -> None:
+        self.triage.cancel(scope)
+        self._wake_watchers(root_scope)  # What is undecided takes no room.
+
+    def refresh_shortcut(self) -> None:
+        self.allows_shortcut = not (settings.serial or self.recorder or self.postponed)
+
+    def restart_after_fork(self) -> None:
+        """Fail all unfinished work in a forked child, whose workers stayed with the parent."""
+        self._queues = {}
+        self.closing = False
+        self.recorder = None
+        self.triage = Triage(self._make_ready)
+        self.refresh_shortcut()
+        for operation in self.pending:
+            if operation.writes:
+                error = Cancelled("the process forked before this operation had finished")
+                failure = Failure(error, operation.name, operation.site)
+                progress = _TOUCHED if operation.state == RUNNING else Progress.DROPPED
+                for access in operation.writes:
+                    access.record(failure, progress)
+            for access in (*operation.reads, *operation.writes):
+                access.variable.ledger.remove(operation)
+            operation.state = FINISHED
+            operation.reads = operation.writes = ()
+            operation.successors.clear()
+            operation.size = operation.uploaded = operation.parked = 0
+            if operation.scope is not None:
+                for scope in operation.scope, *operation.scope.ancestors:
+                    scope.operations.clear()
+                    scope.watchers.clear()
+        self.pending.clear()
+        load.clear()
+
+    def _enrol(self, operation: Operation, scope: Scope) -> None:
+        scope = operation.scope = scope.nearest_open()
+        for owner in scope, *scope.ancestors:
+            owner.operations[operation] = None
+        if scope.cancelled_by() and operation.fate != DROPPED:
+            self.triage.admit(operation)
+
+    def _tell_scopes(self, operation: Operation, scope: Scope, failure: Failure | None) -> None:
+        if operation.fate == UNDECIDED:
+            self.triage.forget(operation)
+        if failure:
+            scope.nearest_open().keep(failure, operation.age)
+        for owner in scope, *scope.ancestors:
+            owner.operations.pop(operation, None)
+            if owner.watchers:
+                self._wake_watchers(owner)
+
+    def _wake_watchers(self, scope: Scope) -> None:
+        for watcher, holds in scope.watchers.items():
+            if holds():
+                self.link(watcher)
+                del scope.watchers[watcher]
+                self._wake_watchers(scope)  # Afresh, since the dict has changed.
+                return
 
     def _queue_of(self, operation: Operation) -> ReadyQueue:
-        name = "serial" if settings.serial else operation.device
-        queue = self._queues.get(name)
+        device = "serial" if settings.serial else operation.device
+        queue = self._queues.get(device)
         if queue is None:
-            queue = self._queues[name] = ReadyQueue(str(name), self.lock, self._execute)
+            queue = self._queues[device] = ReadyQueue(device, self._execute)
         return queue
 
-    def _make_ready(self, operation: Operation, errands: list[Operation]) -> None:
-        operation.state = READY
+    def _make_ready(self, operation: Operation) -> None:
         if operation.device is None:
-            errands.append(operation)
+            self.errands.append(operation)
+            operation.state = RUNNING
         else:
+            operation.state = READY
             self._queue_of(operation).put(operation)
 
-    def _run_errands(self, errands: list[Operation]) -> None:
-        """Run the ready operations that have no device, and those that they release."""
-        while errands:
-            operation = errands[0]
-            if operation.function is not None:
-                operation.function()
-                operation.function = None
-            with self.lock:
-                _complete(self._retire, operation, None, errands, None)
-            del errands[0]
+    def _end_errand(self, errand: Operation) -> None:
+        if errand.asynchronous:
+            return
+        failure = None
+        if errand.fate == DROPPED and (errand.writes or errand.event):
+            failure = _cancellation(errand)
+        self.retire(errand, failure, Progress.DROPPED if failure else _TOUCHED)
 
-    def _execute(self, operation: Operation) -> Operation | None:
-        """Run an operation on this worker, and return the one that it should run next."""
+    def _postpone(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        super()._postpone(step, arguments)
+        self.allows_shortcut = False
+
+    def _catch_up(self) -> None:
+        super()._catch_up()
+        self.refresh_shortcut()
+
+    # Outside the lock.
+
+    def _run_errand(self, errand: Operation) -> None:
+        if (function := errand.function) is not None:
+            function()
+            errand.function = None
+
+    def _execute(self, operation: Operation, queue: ReadyQueue) -> Operation | None:
+        """Run an operation on a worker of `queue`, and return the one that it should run next."""
         if operation.event:
             operation.event.begin()
         failure = failure_in(operation.reads if operation.sources is None else operation.sources)
-        if failure is None and operation.is_cancelled():
-            failure = Failure(Cancelled("its scope was cancelled"), operation.name, operation.site)
+        if failure is None and operation.scope is not root_scope and operation.is_stopped():
+            failure = _cancellation(operation)
         done = None
+        progress = _UNTOUCHED
         if failure is None:
-            done = _Done(self, operation) if operation.asynchronous else None
+            if operation.role != KERNEL:
+                progress = _TOUCHED
+            if operation.asynchronous:
+                done = _Done(operation)
             # A context of its own: no mode leaks from one operation to the next.
             failure = self.context.copy().run(_call, operation, done)
         operation.function = None
@@ -202,98 +317,27 @@ class Scheduler:
         if done is not None:
             done.returned(failure)
             return None
-        return self.finish(operation, failure, None if settings.serial else this_thread.queue)
-
-    def finish(
-        self, operation: Operation, failure: Failure | None, queue: ReadyQueue | None = None
-    ) -> Operation | None:
-        """End an operation. A worker passes its `queue` to get a successor to run next."""
         if failure:
-            report_unseen(keep=MOST_UNSEEN - 1)
-        errands: list[Operation] = []
-        try:
-            with self.lock:
-                if operation.state == FINISHED:  # It was failed by a fork.
-                    return None
-                successor = _complete(self._retire, operation, failure, errands, queue)
-            if errands:
-                self._run_errands(errands)
-        except BaseException:
-            self._run_errands(errands)
-            raise
-        return successor
-
-    def _retire(
-        self,
-        operation: Operation,
-        failure: Failure | None,
-        errands: list[Operation],
-        queue: ReadyQueue | None,
-    ) -> Operation | None:
-        for access in operation.writes:
-            record_write(access, failure)
-        for variable, box in operation.claims:
-            variable.ledger.remove(operation, box)
-        if operation.event:
-            operation.event.finish(failure)
-        had_parked = operation.parked
-        load.end(operation)
-        if operation.scope and operation.state != FINISHED:
-            operation.scope.pending -= 1
-        operation.state = FINISHED
-        operation.reads = operation.writes = operation.sources = ()
-        operation.claims = []
-        self.pending.pop(operation, None)
-        if operation.scope:
-            self._tell_scope(operation, operation.scope, failure, errands)
-        if had_parked and queue is not None:
-            queue.resume()
-
-        kept = None
-        for successor in operation.successors:
-            successor.blockers.discard(operation)
-            if successor.blockers:
-                continue
-            if kept is None and queue is not None and self._may_follow(successor, queue):
-                kept = successor  # Its input is still in this core's cache.
-            else:
-                self._make_ready(successor, errands)
-        operation.successors = []
-        if kept is not None and queue is not None:
-            if queue.lets_pass(kept):
-                kept.state = RUNNING
-                return kept
-            self._make_ready(kept, errands)
-        return None
-
-    def _may_follow(self, successor: Operation, queue: ReadyQueue) -> bool:
-        return successor.device is not None and self._queue_of(successor) is queue
-
-    def _tell_scope(
-        self, operation: Operation, scope: Scope, failure: Failure | None, errands: list[Operation]
-    ) -> None:
-        if failure and scope.owner is None:
-            remember(failure)
-        elif failure:
-            scope.fail(failure, operation.age)
-        if scope.watchers:
-            for watcher in [watcher for watcher, holds in scope.watchers.items() if holds()]:
-                self._link(watcher, (), errands)
-                del scope.watchers[watcher]
+            _make_room_for_failure(operation)
+        return self.atomically(self.retire, operation, failure, progress, queue)
 
 
-def _complete(step: Callable[..., Result], *arguments: object) -> Result:
-    """Run a repeatable step to its end, even if Ctrl-C interrupts it."""
-    try:
-        return step(*arguments)
-    except BaseException:
-        step(*arguments)
-        raise
+def _unfinished(blockers: dict[Operation, Edge]) -> dict[Operation, Edge]:
+    return {blocker: edge for blocker, edge in blockers.items() if blocker.state != FINISHED}
+
+
+def _cancellation(operation: Operation) -> Failure:
+    return Failure(Cancelled("its scope was cancelled"), operation.name, operation.site)
+
+
+def _make_room_for_failure(operation: Operation) -> None:
+    if operation.scope is not None:
+        operation.scope.nearest_open().unseen.report_excess()
 
 
 def _call(operation: Operation, done: _Done | None) -> Failure | None:
     current_operation.set(operation)
-    if operation.scope:
+    if operation.scope is not root_scope and operation.scope is not None:
         current_scope.set(operation.scope)
     assert operation.function is not None
     try:
@@ -313,13 +357,13 @@ class _Done:
     So an error raised after `done()` is still its outcome.
     """
 
-    __slots__ = ("_called", "_failure", "_operation", "_returned", "_scheduler")
+    __slots__ = ("_calls", "_operation", "_raised", "_returned")
 
-    def __init__(self, scheduler: Scheduler, operation: Operation) -> None:
-        self._scheduler = scheduler
+    def __init__(self, operation: Operation) -> None:
         self._operation = operation
-        self._called = self._returned = False
-        self._failure: Failure | None = None
+        self._calls: list[Failure | None] = []
+        self._raised: Failure | None = None
+        self._returned = False
 
     def __call__(self, error: BaseException | Failure | None = None) -> None:
         operation = self._operation
@@ -327,21 +371,29 @@ class _Done:
             error = TypeError(f"done() takes an exception or nothing, got {error!r}")
         if isinstance(error, BaseException):
             error = Failure(error, operation.name, operation.site)
-        with self._scheduler.lock:
-            if self._called:
-                raise RuntimeError(f"done() was called twice for operation '{operation.name}'")
-            self._called = True
-            self._failure = error
-            ended = self._returned
-        if ended:
-            self._scheduler.finish(operation, error)
+        if self._calls:
+            raise RuntimeError(f"done() was called twice for operation '{operation.name}'")
+        if error:
+            _make_room_for_failure(operation)
+        scheduler.atomically(self._end, True, error)
 
     def returned(self, failure: Failure | None) -> None:
-        with self._scheduler.lock:
-            self._returned = True
-            ended = self._called or failure is not None
-        if ended:
-            self._scheduler.finish(self._operation, self._failure or failure)
+        if failure:
+            _make_room_for_failure(self._operation)
+        scheduler.atomically(self._end, False, failure)
+
+    def _end(self, is_call: bool, failure: Failure | None) -> None:
+        if is_call:
+            self._calls.append(failure)
+        else:
+            self._returned, self._raised = True, failure
+        operation = self._operation
+        outcome = (self._calls[0] if self._calls else None) or self._raised
+        if self._returned and (self._calls or outcome):
+            # An operation that has ended already, or was failed by a fork, writes nothing more.
+            scheduler.retire(operation, outcome, _TOUCHED)
+            if failure and failure is not outcome and operation.scope:
+                operation.scope.nearest_open().keep(failure, operation.age)
 
 
 scheduler = Scheduler()

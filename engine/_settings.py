@@ -64,14 +64,14 @@ class Settings:
             if text.lower() not in _TRUTH:
                 raise ValueError(f"NDFLOW_NATIVE must be 1 or 0, got {text!r}")
             self.native = _TRUTH[text.lower()]
+        self.update({})
 
-    @property
-    def serial(self) -> bool:
-        return self.engine == "serial"
-
-    @property
-    def workers_per_queue(self) -> int:
-        return 1 if self.serial else self.workers
+    def update(self, changes: dict[str, Any]) -> None:
+        for name, value in changes.items():
+            setattr(self, name, value)
+        # Not properties, since every push looks at them.
+        self.serial: bool = self.engine == "serial"
+        self.workers_per_queue: int = 1 if self.serial else self.workers
 
 
 settings = Settings()

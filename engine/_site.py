@@ -9,10 +9,13 @@ from typing import TypeAlias
 Site: TypeAlias = tuple[str, int]
 
 
-def user_site() -> Site:
-    """Return the file and line of the innermost frame outside ndflow."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("ndflow."):
+def user_site(depth: int = 1) -> Site:
+    """Return the file and line of the innermost frame outside ndflow, `depth` or more calls up."""
+    try:
+        frame = sys._getframe(depth)
+    except ValueError:  # There is no such frame: a thread or an exit handler began in ndflow.
+        frame = sys._getframe(1)
+    while str(frame.f_globals.get("__name__")).startswith("ndflow.") and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

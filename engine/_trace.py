@@ -57,19 +57,26 @@ def tracing(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
     process = os.getpid()
     scheduler.release_held()
     trace = Trace()
-    with scheduler.lock:
-        recorder = scheduler.recorder = scheduler.recorder or Recorder()
-        recorder.lists[trace] = trace._events
-        scheduler.refresh_shortcut()
+    scheduler.atomically(_open, trace)
     try:
         yield trace
     finally:
         scheduler.release_held()
-        with scheduler.lock:
-            del recorder.lists[trace]
-            if not recorder.lists:
-                scheduler.recorder = None
-            scheduler.refresh_shortcut()
+        scheduler.atomically(_close, trace)
         trace._closed = perf_counter_ns()
         if file and os.getpid() == process:  # A forked child leaves the file to its parent.
             write_chrome_trace(file, trace._events, trace._opened)
+
+
+def _open(trace: Trace) -> None:
+    scheduler.recorder = scheduler.recorder or Recorder()
+    scheduler.recorder.lists[trace] = trace._events
+    scheduler.refresh_shortcut()
+
+
+def _close(trace: Trace) -> None:
+    if scheduler.recorder:  # A forked child has none.
+        scheduler.recorder.lists.pop(trace, None)
+        if not scheduler.recorder.lists:
+            scheduler.recorder = None
+    scheduler.refresh_shortcut()

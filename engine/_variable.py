@@ -1,22 +1,30 @@
-"""Variables, accesses to them, and the failures that stick to their elements.
+"""Variables, and accesses to them.
 
-Invariant: the scheduler's lock guards every change to a variable. `stains` is replaced, never
-mutated, so an operation may look at the stains of what it holds without the lock.
+Invariant: the engine's lock guards every change to a variable. An operation may look for failures
+in what it holds without the lock.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ndflow.engine._failure import Failure
-from ndflow.engine._ledger import Box, Ledger
+from ndflow.engine._ledger import Ledger
+from ndflow.engine._regions import Box
+from ndflow.engine._scope import Scope
 
 if TYPE_CHECKING:
     from ndflow.engine._operation import Operation
 
-# A set of elements is an int with one bit for each. This one has all bits set.
-EVERYTHING = -1
+
+class Progress(enum.Enum):
+    """How far a write got."""
+
+    DROPPED = enum.auto()  # It wrote nothing, and its inputs may not even be ready.
+    UNTOUCHED = enum.auto()  # It wrote nothing.
+    TOUCHED = enum.auto()
 
 
 class Access(Protocol):
@@ -29,28 +37,26 @@ class Access(Protocol):
     def box(self) -> Box:
         """A region that holds the part, and perhaps more. It decides the order of operations."""
 
-    def elements(self) -> int:
-        """Exactly the part, as a set of bits. Slow, and asked for only around failures."""
+    def failure(self) -> Failure | None:
+        """Return what a reader of exactly the part meets. Asked only if the variable has stains."""
 
-    def element_count(self) -> int:
-        """How many elements the whole variable has. Asked for only after a successful write."""
-
-
-class Stain(NamedTuple):
-    elements: int
-    failure: Failure
+    def record(self, failure: Failure | None, progress: Progress) -> None:
+        """Replace whatever stuck to exactly the part by the outcome of a write."""
 
 
 class Variable:
     """Something that operations read and write. It is also the access to all of itself."""
 
-    __slots__ = ("ledger", "stains")
+    __slots__ = ("home", "ledger", "name", "stains")
 
     box: Box = None
 
-    def __init__(self) -> None:
+    def __init__(self, home: Scope, name: str | None = None) -> None:
+        self.home = home  # where it was made
+        self.name = name
         self.ledger: Ledger[Operation] = Ledger()
-        self.stains: tuple[Stain, ...] = ()
+        # What has failed, in a form that its accesses choose. None if nothing has.
+        self.stains: Any = None
 
     @property
     def variable(self) -> Variable:
@@ -58,43 +64,19 @@ class Variable:
 
     def is_free(self, writing: bool) -> bool:
         """Tell whether a read or a write of all of it would meet no conflict and no failure."""
-        return not (self.stains or (self.ledger and self.ledger.conflicts(None, writing=writing)))
+        return not (self.stains or (self.ledger and (writing or self.ledger.has_writer())))
 
-    def elements(self) -> int:
-        return EVERYTHING
+    def failure(self) -> Failure | None:
+        failure: Failure | None = self.stains
+        return failure
 
-    def element_count(self) -> int:
-        return 1
+    def record(self, failure: Failure | None, progress: Progress) -> None:
+        self.stains = failure
 
 
 def failure_in(accesses: Iterable[Access]) -> Failure | None:
     """Return the first failure that a reader of `accesses` meets."""
     for access in accesses:
-        stains = access.variable.stains
-        if stains and stains[0].elements == EVERYTHING:
-            return stains[0].failure
-        elements = access.elements() if stains else 0
-        for stain in stains:
-            if stain.elements & elements:
-                return stain.failure
+        if access.variable.stains and (failure := access.failure()):
+            return failure
     return None
-
-
-def record_write(access: Access, failure: Failure | None) -> None:
-    """Replace whatever stuck to the written elements by this write's outcome."""
-    variable = access.variable
-    if failure is None and not variable.stains:
-        return
-    written = access.elements()
-    if not written:
-        return
-    spared = ~written
-    if failure is None and spared:
-        # Drop the bits past the last element, so that writing piece by piece ends a stain.
-        spared &= (1 << access.element_count()) - 1
-    left: dict[Failure, int] = {}
-    for stain in variable.stains:
-        left[stain.failure] = stain.elements & spared
-    if failure is not None:
-        left[failure] = left.get(failure, 0) | written
-    variable.stains = tuple(Stain(bits, cause) for cause, bits in left.items() if bits)

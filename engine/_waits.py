@@ -5,28 +5,61 @@ Invariants:
   action (such as a copy to the host) never sees half of a write.
 - Each wait has its own waker. The engine never depends on the waiter: one that has timed out,
   been cancelled or lost its event loop holds nothing up.
+- A caller that holds variables itself, in a pushed function or a turn, is on record as waiting.
+  So a wait that would close a cycle is seen, and raises.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Generic, TypeVar
 
-from ndflow.engine._event_loops import new_signal
-from ndflow.engine._failure import Failure, take_unseen
-from ndflow.engine._operation import FINISHED, Operation, ages, running_operation
+from ndflow.engine._event_loops import current_task, new_signal
+from ndflow.engine._failure import Failure, raise_together
+from ndflow.engine._ledger import BY_NAME, Edge
+from ndflow.engine._monitor import is_inside, lock
+from ndflow.engine._operation import (
+    RUNNING,
+    SERVICE,
+    UNDECIDED,
+    WAITING,
+    Operation,
+    ages,
+    running_operation,
+)
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import current_scope, root_scope
 from ndflow.engine._site import user_site
 from ndflow.engine._variable import Access, failure_in
 from ndflow.engine._workers import this_thread
 
 Result = TypeVar("Result")
+# Returns further operations to wait for, and why. It is called under the lock.
+After = Callable[[], Mapping[Operation, Edge]]
 
 
 def nothing() -> None:
     """The action of a wait, or the function of an operation, that only waits."""
+
+
+class _Turns(threading.local):
+    def __init__(self) -> None:
+        # Not a context variable: a task or thread that is started in a turn does not hold it.
+        self.tasks: dict[Operation, object] = {}
+
+
+_turns = _Turns()
+
+
+def held_by_caller(*, blocking: bool) -> list[Operation]:
+    """Return the operations that cannot end while the caller waits."""
+    held = [running] if (running := running_operation()) else []
+    if _turns.tasks:
+        mine = (None, current_task())
+        held += [turn for turn, task in _turns.tasks.copy().items() if blocking or task in mine]
+    return held
 
 
 class Wait(Generic[Result]):
@@ -42,15 +75,17 @@ class Wait(Generic[Result]):
         reads: Sequence[Access],
         action: Callable[[], Result],
         *,
-        after: Sequence[Operation] = (),
+        after: After = dict,
         queue: str | None = None,
+        name: str = "read",
     ) -> None:
-        self._reads = reads
+        self._sources = reads
         self._action = action
         self._after = after
-        self._queue = queue
         self._failure: Failure | None = None
         self._error: Exception | None = None
+        self._holders: list[Operation] = []
+        self._operation = Operation(name, user_site(), queue, None, reads, (), (), role=SERVICE)
 
     def block(self, timeout: float | None = None) -> Result:
         """Wait on this thread."""
@@ -59,37 +94,42 @@ class Wait(Generic[Result]):
         seconds = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         alarm = threading.Lock()
         alarm.acquire()
-        operation = self._operation(alarm.release)
         try:
-            self._push(operation)
+            self._push(alarm.release, blocking=True)
             if not alarm.acquire(blocking=False):
                 queue = this_thread.queue
                 with queue.stand_aside() if queue else nullcontext():
                     if not alarm.acquire(timeout=seconds):
                         raise TimeoutError(f"not ready after {timeout} s; the work goes on")
         except BaseException:
-            scheduler.withdraw(operation)
+            self._withdraw()
             raise
         return self._outcome()
 
     async def suspend(self) -> Result:
         """Wait in this trio or asyncio task. It yields to the event loop even if all is ready."""
         signal = new_signal()
-        operation = self._operation(signal.set)
         try:
-            self._push(operation)
+            self._push(signal.set, blocking=False)
             await signal.wait()
-        except GeneratorExit:
-            raise  # The garbage collector closes an abandoned task, perhaps under the lock.
         except BaseException:
-            scheduler.withdraw(operation)
+            self._withdraw()
             raise
         return self._outcome()
 
-    def _operation(self, wake: Callable[[], None]) -> Operation:
+    def is_needless(self) -> bool:
+        """Tell, without waiting or taking the action, whether the wait would end at once."""
+        scheduler.release_held()
+        try:
+            scheduler.push(self._operation)
+            return self._operation.state > WAITING
+        finally:
+            self._withdraw()
+
+    def _push(self, wake: Callable[[], None], *, blocking: bool) -> None:
         def act() -> None:
             try:
-                self._failure = failure_in(self._reads)
+                self._failure = failure_in(self._sources)
                 if self._failure is None:
                     self._result = self._action()
             except Exception as error:
@@ -97,23 +137,32 @@ class Wait(Generic[Result]):
             with suppress(RuntimeError):  # Woken already, if Ctrl-C made this run twice.
                 wake()
 
-        return Operation(
-            "read", user_site(), self._queue, act, self._reads, sources=(), owned=False
-        )
-
-    def _push(self, operation: Operation) -> None:
-        scheduler.release_held()
-        waiting = operation.holds_up = running_operation()
-        scheduler.push(operation, self._after)
-        if waiting is None:
-            return
-        with scheduler.lock:
-            endless = operation.state != FINISHED and waiting.leads_to(operation)
-        if endless:
+        if is_inside():
             raise RuntimeError(
-                f"operation '{waiting.name}' waits for work that is ordered behind it, which "
-                "would never end; use the buffers that it was given, or push a second function"
+                "a finalizer or a signal handler cannot wait for ndflow while the engine's own "
+                "work is interrupted; push a function that reads the value instead"
             )
+        scheduler.release_held()
+        self._operation.function = act
+        self._holders = held_by_caller(blocking=blocking)
+        if scheduler.atomically(self._link):
+            raise RuntimeError(
+                f"operation '{self._holders[-1].name}' waits for work that is ordered behind it, "
+                "which would never end; use the buffers that it was given, or wait after it"
+            )
+
+    def _link(self) -> bool:
+        """Link the wait, and tell whether it could never end."""
+        operation = self._operation
+        scheduler.link(operation, self._after())
+        if operation.state != WAITING or not self._holders:
+            return False
+        for holder in self._holders:
+            holder.awaited = (*filter(Operation.is_live, holder.awaited), operation)
+        return operation.waits_for_itself()
+
+    def _withdraw(self) -> None:
+        scheduler.atomically(scheduler.withdraw, self._operation)
 
     def _outcome(self) -> Result:
         if self._failure:
@@ -123,37 +172,67 @@ class Wait(Generic[Result]):
         return self._result
 
 
-def wait_to_write(
-    target: Access, reads: Sequence[Access], action: Callable[[], Result], timeout: float | None
-) -> Result:
-    """Wait as a writer of `target` would, without standing in the way of later readers."""
-    scheduler.release_held()
-    return Wait(reads, action, after=scheduler.conflicts([target], writing=True)).block(timeout)
+class Turn(Wait[Result]):
+    """A wait that also writes, and that goes on holding its accesses until `end`."""
+
+    def __init__(
+        self, reads: Sequence[Access], writes: Sequence[Access], action: Callable[[], Result]
+    ) -> None:
+        super().__init__(reads, action, name="access")
+        self._sources = [*reads, *writes]
+        self._operation.writes = writes
+        self._operation.asynchronous = True
+        self._tasks = _turns.tasks
+
+    def end(self) -> None:
+        self._withdraw()
+        self._tasks.pop(self._operation, None)
+
+    def _outcome(self) -> Result:
+        self._tasks[self._operation] = current_task()
+        return super()._outcome()
+
+
+def users_of(target: Access) -> After:
+    """For waiting as a writer of `target` would, without standing in the way of later readers."""
+
+    def find() -> dict[Operation, Edge]:
+        found: dict[Operation, Edge] = {}
+        target.variable.ledger.find(target.box, True, found, scheduler.join)
+        return found
+
+    return find
 
 
 def waits_for_all(name: str) -> Iterator[Wait[None]]:
     """Yield waits until all work pushed so far, and all that it pushes in turn, has ended."""
-    if running := running_operation():
+    if held := held_by_caller(blocking=False):
         raise RuntimeError(
-            f"{name} inside operation '{running.name}' would wait for that operation itself; "
+            f"{name} inside operation '{held[-1].name}' would wait for that operation itself; "
             "wait for the arrays that you need instead"
         )
     now = next(ages)
+
+    def earlier() -> dict[Operation, Edge]:
+        return {
+            operation: BY_NAME
+            for operation in root_scope.operations
+            if operation.origin < now
+            and (operation.fate != UNDECIDED or operation.state == RUNNING)
+        }
+
     while True:
+        yield Wait((), nothing, after=earlier, name=name)
         scheduler.release_held()
-        with scheduler.lock:
-            earlier = [other for other in scheduler.pending if other.origin < now and other.scope]
-        yield Wait((), nothing, after=earlier)
-        if not earlier:
-            return
+        with lock:
+            if not earlier():
+                return
 
 
 def _raise_unseen() -> None:
-    errors = take_unseen()
-    if len(errors) == 1:
-        raise errors[0]
-    if errors:
-        raise BaseExceptionGroup(f"{len(errors)} operations failed", errors)
+    """The failures in another task's scope are left for that scope to raise."""
+    scope = current_scope.get()
+    raise_together([error for s in (*scope.ancestors, scope) for error in s.unseen.take()])
 
 
 def waitall() -> None:

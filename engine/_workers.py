@@ -1,7 +1,7 @@
 """A device's ready queue and its worker threads.
 
 Invariants:
-- The scheduler's lock guards every field. Only `_work` and `stand_aside` take it themselves.
+- The engine's lock guards every field. Only `_work` and `stand_aside` take it themselves.
 - `_awake` counts the workers that are neither asleep nor standing aside. While operations are
   ready and there is room, one more is woken or started, so no wake-up is lost.
 - A worker leaves an early operation deferred only while another is awake, and not for long.
@@ -10,13 +10,16 @@ Invariants:
 
 from __future__ import annotations
 
+import _thread
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ndflow.engine._load import STALL_SECONDS, load
+from ndflow.engine._monitor import acquire_contended, lock, run_as_daemon
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
 
@@ -41,10 +44,9 @@ class ReadyQueue:
     """
 
     def __init__(
-        self, name: str, lock: threading.Lock, execute: Callable[[Operation], Operation | None]
+        self, device: Hashable, execute: Callable[[Operation, ReadyQueue], Operation | None]
     ) -> None:
-        self._name = name
-        self._lock = lock
+        self.device = device
         self._execute = execute
         self._heap: list[_Entry] = []
         self._deferred: list[_Entry] = []  # a second heap, of early operations
@@ -59,13 +61,17 @@ class ReadyQueue:
         return self._awake > 0
 
     def put(self, operation: Operation) -> None:
-        place = (0, 0) if settings.serial else (-operation.priority, operation.rank)
-        heapq.heappush(self._heap, (*place, operation.age, operation))
-        self._rouse()
+        if settings.serial:
+            heapq.heappush(self._heap, (0, 0, operation.age, operation))
+        else:
+            entry = -operation.priority, operation.rank, operation.age, operation
+            heapq.heappush(self._heap, entry)
+        if self._awake < settings.workers_per_queue:
+            self._rouse()
 
     def lets_pass(self, successor: Operation) -> bool:
         """Tell whether the worker that freed `successor` may run it next, ahead of the queue."""
-        if load.should_defer(successor):
+        if successor.size and load.should_defer(successor):
             return False
         if not self._heap:
             return True
@@ -80,14 +86,14 @@ class ReadyQueue:
     @contextmanager
     def stand_aside(self) -> Iterator[None]:
         """Let a spare thread take this worker's place while it waits."""
-        with self._lock:
+        with lock:
             self._awake -= 1
             if self._heap or self._deferred:
                 self._rouse()
         try:
             yield
         finally:
-            with self._lock:
+            with lock:
                 self._awake += 1
 
     def _rouse(self) -> None:
@@ -100,25 +106,28 @@ class ReadyQueue:
             self._awake += 1
             alarm.release()
             return
-        name = f"ndflow {self._name} worker {next(self._numbers)}"
-        thread = threading.Thread(target=self._work, name=name, daemon=True)
+        name = f"ndflow {self.device} worker {next(self._numbers)}"
+        start = partial(run_as_daemon, name, self._work)
         self._awake += 1
         try:
-            thread.start()
+            _thread.start_new_thread(start, ())  # Likewise one call, and one that does not wait.
         except RuntimeError:
             self._awake -= 1  # No more threads are to be had: those that exist do the work.
 
-    def _take(self, *, stalled: bool) -> Operation | None:
-        may_defer = self._awake > 1 and not stalled
-        # The oldest gets another chance each time. After a stall, any may be needed by now.
-        for _ in range(len(self._deferred) if stalled else min(len(self._deferred), 1)):
-            heapq.heappush(self._heap, heapq.heappop(self._deferred))
+    def take(self, *, stalled: bool = False) -> Operation | None:
+        """Return the operation that a worker should run now."""
+        if self._deferred:
+            # The oldest gets another chance each time. After a stall, any may be needed by now.
+            for _ in range(len(self._deferred) if stalled else 1):
+                heapq.heappush(self._heap, heapq.heappop(self._deferred))
         while self._heap and self._awake <= settings.workers_per_queue:
             entry = heapq.heappop(self._heap)
             operation = entry[-1]
-            if may_defer and load.should_defer(operation):
+            if operation.state != READY:
+                continue  # It was queued twice, or its scope has been cancelled since.
+            if operation.size and self._awake > 1 and not stalled and load.should_defer(operation):
                 heapq.heappush(self._deferred, entry)
-            elif operation.state == READY:  # An interrupted push may have queued it twice.
+            else:
                 operation.state = RUNNING
                 self._passes = 0
                 return operation
@@ -130,11 +139,13 @@ class ReadyQueue:
         alarm.acquire()
         stalled = False
         while True:
-            with self._lock:
+            if not lock.acquire(False):
+                acquire_contended()
+            try:
                 if stalled and not alarm.acquire(blocking=False):  # Nobody has woken it meanwhile.
                     self._sleepers.remove(alarm)
                     self._awake += 1
-                operation = self._take(stalled=stalled)
+                operation = self.take(stalled=stalled)
                 if operation is None:
                     self._awake -= 1
                     left_work = self._heap or self._deferred
@@ -142,6 +153,8 @@ class ReadyQueue:
                         return
                     self._sleepers.append(alarm)
                     patience = STALL_SECONDS if left_work else -1
+            finally:
+                lock.release()
             stalled = operation is None and not alarm.acquire(timeout=patience)
             while operation is not None:
-                operation = self._execute(operation)
+                operation = self._execute(operation, self)

@@ -26,6 +26,7 @@ from numpy import (
 )
 
 from ndflow import engine, random
+from ndflow._access import access
 from ndflow._control import cond, foreach, while_loop
 from ndflow._functions.creation import (
     arange,
@@ -153,6 +154,8 @@ from ndflow._functions.shaping import (
 from ndflow._ndarray import NDArray
 from ndflow._push import push, push_async
 from ndflow._register import register_op
+from ndflow._scope import scope
+from ndflow.engine._backpressure import throttle
 from ndflow.engine._failure import Cancelled
 from ndflow.engine._lifecycle import configure
 from ndflow.engine._trace import tracing
@@ -166,6 +169,7 @@ __all__ = [
     "NDArray",
     "abs",
     "absolute",
+    "access",
     "add",
     "all",
     "any",
@@ -289,6 +293,7 @@ __all__ = [
     "right_shift",
     "rint",
     "round",
+    "scope",
     "sign",
     "signbit",
     "sin",
@@ -305,6 +310,7 @@ __all__ = [
     "take",
     "tan",
     "tanh",
+    "throttle",
     "tracing",
     "transpose",
     "trunc",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,7 +23,6 @@ from ndflow._convert import (
     to_operands,
     to_shape,
     to_values,
-    upload,
 )
 from ndflow._waiting import Waiting
 from ndflow.ops import dispatch
@@ -35,7 +36,7 @@ from ndflow.ops.registry import Op, ViewOp
 from ndflow.ops.shapes import Axes
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.storage.device import Device, choose_device
-from ndflow.storage.pool import Buffer, DType
+from ndflow.storage.pool import DType
 
 
 class NDArray(Waiting):
@@ -98,7 +99,11 @@ class NDArray(Waiting):
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.asnumpy(), self.device)
+        """Pickle the values, by way of public names alone, so that later versions can load them."""
+        array = sys.modules["ndflow"].array  # It is built on this class.
+        if self._value.kind in IMMUTABLE:
+            return operator.getitem, (array(self), ())
+        return array, (self.asnumpy(), None, self.device)
 
     def _converted(self, dtype: DType | None, device: Device | None, *, copy: bool) -> NDArray:
         value = convert(self._value, dtype, device, copy=copy)
@@ -275,7 +280,3 @@ def deliver(name: str, result: Value, out: NDArray | None, fit: Fit) -> NDArray:
 
 def _on_host(item: Any) -> Any:
     return item.asnumpy() if isinstance(item, NDArray) else item
-
-
-def _unpickle(host: Buffer, device: Device) -> NDArray:
-    return wrap(upload(host, None, device))

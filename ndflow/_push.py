@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from types import FunctionType
+from typing import Any
 
-import numpy as np
-
-from ndflow._ndarray import NDArray
-from ndflow.engine import Var
+from ndflow._resources import Resources, Views, lend, resolve
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._operation import Operation
+from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
-from ndflow.engine._variable import Access
-from ndflow.ops import dispatch, fusion, keys, tasks
-from ndflow.ops.families.custom import read_only
+from ndflow.ops import capture, dispatch, keys, tasks
 from ndflow.ops.shapes import as_integer
-from ndflow.ops.view import View, reads_of
-from ndflow.storage.device import Device, choose_device
+from ndflow.storage.device import Device, choose_device, cpu
 
-Resources: TypeAlias = Iterable[Var | NDArray]
+_FIRST_DEVICE = cpu(0)
 
 
 def push(
@@ -39,7 +35,7 @@ def push(
     argument. A write may also read. If `fn` raises, or one of the items has failed, the error
     sticks to `writes`. Among ready operations, a higher `priority` goes first.
     """
-    _push(fn, reads, writes, device, priority, name, asynchronous=False)
+    _push(fn, reads, writes, device, priority, name, False)
 
 
 def push_async(
@@ -55,7 +51,7 @@ def push_async(
 
     Call `done()` or `done(error)` once, from any thread.
     """
-    _push(fn, reads, writes, device, priority, name, asynchronous=True)
+    _push(fn, reads, writes, device, priority, name, True)
 
 
 def _push(
@@ -65,69 +61,50 @@ def _push(
     device: Device | None,
     priority: int,
     name: str | None,
-    *,
     asynchronous: bool,
 ) -> None:
-    if dispatch.is_capturing():
-        raise RuntimeError(
-            "push cannot be captured in a loop body or a branch; "
-            "make the function an op with nd.register_op"
-        )
-    if not callable(fn) or inspect.iscoroutinefunction(fn):
-        raise TypeError(f"push: fn must be a plain function, to run on a worker thread, got {fn!r}")
-    read_variables, read_views = _split("reads", reads)
-    write_variables, write_views = _split("writes", writes)
-    for view in write_views:
-        dispatch.check_writable(view)
+    capture.refuse("push", "make the function an op with nd.register_op")
+    if type(fn) is not FunctionType or fn.__code__.co_flags & inspect.CO_COROUTINE:
+        _check_callable(fn)
+    read, written, read_views, write_views = resolve("push", reads, writes)
     views = read_views + write_views
-    home = dispatch.common_device("push", views)
-    place = home if device is None else choose_device(device)
-    run = partial(_run, fn, read_views, write_views, place, keys.stream.get().branch())
-    read = read_variables + reads_of(read_views)
-    read += [access for view in write_views for access in view.prerequisites()]
-    written = [*write_variables, *write_views]
+    home = dispatch.common_device("push", views) if views else None
+    place = choose_device(home if device is None else device)
     operation = Operation(
-        str(name or getattr(fn, "__name__", type(fn).__name__)),
-        user_site(),
+        str(name or getattr(fn, "__name__", None) or type(fn).__name__),
+        user_site(3),
         place,
-        run,
+        partial(_run, fn, read_views, write_views, place, keys.stream.get().next_branch()),
         read,
         written,
-        sources=read + written,
-        priority=as_integer(priority, "push: priority"),
-        asynchronous=asynchronous,
+        read + written,
+        priority if type(priority) is int else as_integer(priority, "push: priority"),
+        asynchronous,
     )
-    fusion.release()
+    if views:
+        scheduler.release_held()
+        tasks.charge(operation, views)
     hold_back()
-    tasks.push(operation, views)
+    scheduler.push(operation)
+
+
+def _check_callable(fn: Any) -> None:
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError(f"push: fn must be a plain function, to run on a worker thread, got {fn!r}")
 
 
 def _run(
     fn: Callable[..., object],
-    reads: list[View],
-    writes: list[View],
+    reads: Views,
+    writes: Views,
     device: Device,
-    draws: keys.Stream,
+    draws: keys.Branch,
     *done: Any,
 ) -> None:
-    keys.stream.set(draws)
-    buffers = [read_only(view.buffer()) for view in reads] + [view.buffer() for view in writes]
-    with device:
-        fn(*buffers, *done)
-
-
-def _split(role: str, items: Resources) -> tuple[list[Access], list[View]]:
-    variables: list[Access] = []
-    values = []
-    # A lone array is iterable too, by rows, which is never what is meant.
-    for item in [items] if isinstance(items, Var | NDArray | np.ndarray) else items:
-        if isinstance(item, Var):
-            variables.append(item._variable)
-        elif isinstance(item, NDArray):
-            values.append(item._value)
-        else:
-            raise TypeError(
-                f"push: {role} must hold ndflow arrays and nd.engine.Var objects, got "
-                f"{type(item).__name__}; a Var can stand for any other resource"
-            )
-    return variables, dispatch.as_views(values)
+    keys.stream.set(keys.Stream(draws))
+    if device is not _FIRST_DEVICE:
+        device.__enter__()  # The context ends with the operation.
+    if reads or writes:
+        fn(*lend(reads, writes), *done)
+    else:
+        fn(*done)

@@ -11,9 +11,8 @@ import numpy as np
 
 from ndflow._convert import DTypeLike
 from ndflow._operators import Operators
-from ndflow.engine._scheduler import scheduler
-from ndflow.engine._waits import Wait, wait_to_write
-from ndflow.ops import capture, dispatch
+from ndflow.engine._waits import Wait, nothing, users_of
+from ndflow.ops import capture, dispatch, recovery
 from ndflow.ops.shapes import is_fixed, size_of
 from ndflow.ops.values import Kind
 from ndflow.ops.view import View, reads_of
@@ -68,9 +67,16 @@ class Waiting(Operators):
 
     def is_ready(self) -> bool:
         """Tell whether all earlier writes have ended, well or not. Never waits."""
-        view = self._real("is_ready()")
-        scheduler.release_held()
-        return not scheduler.conflicts(reads_of([view]), writing=False)
+        return Wait(reads_of([self._real("is_ready()")]), nothing).is_needless()
+
+    def clear_error(self) -> None:
+        """Give failed elements their last good values back. Never waits.
+
+        They have some if the writes that failed never started. Others stay failed, and if earlier
+        writes have ended, their failure is raised now.
+        """
+        capture.refuse("clear_error", "call it before the loop or after it")
+        recovery.clear_error(self._real("clear_error()"))
 
     def wait_to_read(self, timeout: float | None = None) -> None:
         """Wait for earlier writes, and raise their failure. A timeout leaves the work running."""
@@ -80,7 +86,7 @@ class Waiting(Operators):
     def wait_to_write(self, timeout: float | None = None) -> None:
         """Like `wait_to_read`, but wait for earlier reads too."""
         view = self._real("wait_to_write()")
-        self._value = wait_to_write(view, reads_of([view]), view.settled, timeout)
+        self._value = Wait(reads_of([view]), view.settled, after=users_of(view)).block(timeout)
 
     async def ready(self) -> None:
         """The awaitable `wait_to_read`."""

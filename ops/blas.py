@@ -2,22 +2,23 @@
 
 BLAS's threads would fight the workers, and their number changes a product's bits.
 
-Invariants: the thread count is process-wide. `_lock` guards `_users`; the count changes only when
-that goes from or to zero, so never under a product of the engine's, and is put back as found.
+Invariants: the thread count is process-wide. The engine's lock guards `_users`; the count changes
+only when that goes from or to zero, so never under a product of the engine's, and is put back as
+found.
 """
 
 from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_lock = threading.Lock()
+from ndflow.engine._monitor import lock
+
 _users = 0
 _found: list[tuple[Any, int]] = []
 
@@ -30,16 +31,17 @@ def _libraries() -> list[Any]:
 @contextmanager
 def single_threaded() -> Iterator[None]:
     global _users
-    with _lock:
+    libraries = _libraries()
+    with lock:
         if _users == 0:
-            _found[:] = [(library, library.num_threads) for library in _libraries()]
+            _found[:] = [(library, library.num_threads) for library in libraries]
             for library, _ in _found:
                 library.set_num_threads(1)
         _users += 1
     try:
         yield
     finally:
-        with _lock:
+        with lock:
             _users -= 1
             if _users == 0:
                 _restore()
@@ -52,8 +54,8 @@ def _restore() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _lock, _users
-    _lock, _users = threading.Lock(), 0
+    global _users
+    _users = 0
     _restore()
 
 

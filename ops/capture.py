@@ -75,6 +75,12 @@ def memory_of(value: Value) -> Base:
     return value.chunk if isinstance(value, View) else origin(value.cell)
 
 
+def refuse(what: str, advice: str) -> None:
+    """Raise if a function is being captured."""
+    if active.get() is not None:
+        raise RuntimeError(f"{what} cannot be captured in a loop body or a branch; {advice}")
+
+
 def escaped() -> RuntimeError:
     return RuntimeError(
         "this array is a placeholder from a loop body or a branch, and has no value outside that "

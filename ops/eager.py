@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ndflow.engine._backpressure import hold_back
+from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.ops import fusion, inline, tasks
 from ndflow.ops.families.elementwise import COPY
@@ -33,7 +34,7 @@ def write(call: Call, target: View, inputs: Sequence[View]) -> None:
     if plan.is_native and settings.native:
         fusion.hold(call, inputs, target)
         return
-    fusion.release()
+    scheduler.release_held()
     if not inline.try_task(task := Task(call, plan, [target, *inputs], ())):
         _push(task)
 
@@ -49,4 +50,4 @@ def view(call: Call, source: View, operands: Sequence[View] = ()) -> View:
 
 def _push(task: Task) -> None:
     hold_back()
-    tasks.push(task.operation(), task.inputs, task.outputs)
+    scheduler.push(tasks.charge(task.operation(), task.inputs, task.outputs))

@@ -5,9 +5,9 @@ that is still referenced becomes one kernel, which computes the dropped ones in 
 kernel reads only what its one result depends on, and failures flow exactly as without fusion.
 
 Invariants:
-- `_lock` guards `_held`, and is taken before the scheduler's lock, never after it.
+- `_held` changes only in steps of the scheduler.
 - Held calls are in program order and share one scope. Only the last may be a write.
-- A call leaves `_held`, and its chunk stops pointing to it, only after it has been pushed.
+- A call leaves `_held`, and its chunk stops pointing to it, only after it has been linked.
   Whatever would conflict with a held call, and every wait, releases them first.
 - A held call refers to its result weakly, and to held inputs through their calls.
 """
@@ -15,16 +15,17 @@ Invariants:
 from __future__ import annotations
 
 import os
-import threading
+import queue
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 from ndflow.engine._backpressure import hold_back
-from ndflow.engine._operation import NEW, Operation
+from ndflow.engine._monitor import run_as_daemon, start_thread
+from ndflow.engine._operation import KERNEL, NEW, Operation
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import InnerScope
 from ndflow.engine._settings import settings
 from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
@@ -51,66 +52,59 @@ class Held:
         self.stored = result if self.writes else None
         self.inputs: list[View | Held] = []
         # Made now, to take the caller's scope and place in the program.
-        self.operation = Operation(call.op.name, call.where, result.device, None)
+        self.operation = Operation(call.op.name, call.where, result.device, None, role=KERNEL)
 
     def held_inputs(self) -> list[Held]:
         return [source for source in self.inputs if isinstance(source, Held)]
 
 
-_lock = threading.Lock()
-_held: list[Held] = []
+_held: list[Held] = scheduler.held
 
 
 def hold(call: Call, inputs: Sequence[View], result: View) -> None:
     """Take a call whose plan is native. `result` is its new output, or a write's target."""
     hold_back()
-    held = Held(call, result)
-    with _lock:
-        last = _held[-1] if _held else None
+    scheduler.atomically(_add, Held(call, result), inputs, result)
+    if settings.serial or not _timer.restart():
+        scheduler.release_held()
+
+
+def release_writers_of(views: Sequence[View]) -> None:
+    """Release the held calls if reading `views` may have to wait for one."""
+    if scheduler.postponed or (_held and any(view.chunk.held for view in views)):
+        scheduler.release_held()
+
+
+def _add(held: Held, inputs: Sequence[View], result: View) -> None:
+    last = _held[-1] if _held else None
+    if last is not held:
         if last and (
             last.writes
             or last.operation.scope is not held.operation.scope
             or len(_held) >= _MOST_HELD
         ):
-            _push_held()
-        for view in inputs:
-            maker = view.chunk.held
-            # Any other use of a held result needs it in memory, which holding the view ensures.
-            fused = maker and view.is_whole() and view.shape == result.shape
-            held.inputs.append(maker if maker and fused else view)
-        result.chunk.held = held
+            _link_held()
+        held.inputs = [_source(view, result) for view in inputs]
         _held.append(held)
-    if settings.serial or not _timer.restart():
-        release()
+    result.chunk.held = held
 
 
-def is_holding() -> bool:
-    return bool(_held)
+def _source(view: View, result: View) -> View | Held:
+    """Any other use of a held result needs it in memory, which holding the view ensures."""
+    maker = view.chunk.held
+    return maker if maker and view.is_whole() and view.shape == result.shape else view
 
 
-def release() -> None:
-    """Push all held calls."""
-    if _held:
-        with _lock:
-            _push_held()
-
-
-def release_writers_of(views: Sequence[View]) -> None:
-    """Release the held calls if reading `views` has to wait for one."""
-    if _held and any(view.chunk.held for view in views):
-        release()
-
-
-def _push_held() -> None:
+def _link_held() -> None:
     _choose_stored()
     for held in _held:
-        scope = held.operation.scope
-        if held.operation.state != NEW:
-            continue
-        if held.stored is not None:
-            _push_kernel(held, held.stored)
-        elif scope and scope.owner:
-            _push_check(held)
+        operation = held.operation
+        if operation.state == NEW and held.stored is not None:
+            _make_kernel(held, held.stored)
+        elif operation.state == NEW and isinstance(operation.scope, InnerScope):
+            _make_check(held)
+        if operation.function is not None:
+            scheduler.link(operation)
     for held in _held:
         if held.stored is not None:
             held.stored.chunk.held = None
@@ -133,18 +127,18 @@ def _choose_stored() -> None:
             kernels[source] |= kernels[held] if held.stored is None else {held}
 
 
-def _push_kernel(root: Held, output: View) -> None:
+def _make_kernel(root: Held, output: View) -> None:
     graph, inputs, names = _graph_of(root)
     operation = root.operation
     if len(names) > 1:
         operation.name = f"fused({', '.join(names)})"
-    operation.function = partial(_run_kernel, graph, inputs, output)
+    operation.function = partial(_run_kernel, graph, inputs, output, root.writes)
     operation.reads = output.prerequisites() + reads_of(inputs)
     operation.writes = [output]
-    tasks.push(operation, inputs, [] if root.writes else [output])
+    tasks.charge(operation, inputs, [] if root.writes else [output])
 
 
-def _push_check(held: Held) -> None:
+def _make_check(held: Held) -> None:
     """A loop or a branch stops at the first call that reads a failure, stored or not.
 
     Only failures from outside matter, and those are there from the start.
@@ -153,7 +147,6 @@ def _push_check(held: Held) -> None:
     if any(view.variable.stains for view in views):
         held.operation.function = nothing
         held.operation.reads = reads_of(views)
-        scheduler.push(held.operation)
 
 
 def _graph_of(root: Held) -> tuple[Graph, list[View], list[str]]:
@@ -186,9 +179,13 @@ def _graph_of(root: Held) -> tuple[Graph, list[View], list[str]]:
     return builder.build(list(inputs), [slots[root]]), list(inputs.values()), names
 
 
-def _run_kernel(graph: Graph, inputs: Sequence[View], output: View) -> None:
+def _run_kernel(graph: Graph, inputs: Sequence[View], output: View, exists: bool) -> None:
     buffers = [view.buffer() for view in inputs]
-    launch.run(graph, buffers, output.buffer_to_overwrite(), output.chunk.allocate)
+    chunk = output.chunk
+    out = output.buffer_to_overwrite() if exists else chunk.allocate(output.chunk_shape())
+    launch.run(graph, buffers, out, chunk.allocate)
+    if not exists:
+        chunk.buffer = out
 
 
 class _Timer:
@@ -196,46 +193,37 @@ class _Timer:
 
     def __init__(self) -> None:
         self._restarts = 0
-        self._armed = threading.Event()
+        # Unlike an event, this is safe in a finalizer, and Ctrl-C cannot leave it locked.
+        self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._started = False
 
     def restart(self) -> bool:
         """Return False if there can be no timer, because no thread can be started."""
         self._restarts += 1
-        if not self._armed.is_set():
-            self._armed.set()
+        if self._alarms.empty():
+            self._alarms.put(None)
         if not self._started:
-            with suppress(RuntimeError):
-                threading.Thread(target=self._run, name="ndflow fusion timer", daemon=True).start()
-                self._started = True
+            self._started = start_thread(partial(run_as_daemon, "ndflow fusion timer", self._run))
         return self._started
 
     def _run(self) -> None:
-        while self._armed.wait():
+        while True:
+            self._alarms.get()
             seen = -1
             while _held and seen != self._restarts:
                 seen = self._restarts
                 time.sleep(_IDLE_SECONDS)
-            self._armed.clear()
-            release()
+            scheduler.release_held()
 
 
 _timer = _Timer()
 
 
-def _before_fork() -> None:
-    _lock.acquire()
-    _push_held()
-
-
 def _after_fork_in_child() -> None:
     global _timer
     _timer = _Timer()
-    _lock.release()
 
 
-scheduler.release_held = release
+scheduler.link_held = _link_held
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
-    )
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,7 +1,7 @@
 """The inline path: a small call whose inputs are ready runs at once, in the caller.
 
 Invariants:
-- The check and the kernel both happen under the scheduler's lock, so the call is as atomic as a
+- The check and the kernel both happen under the engine's lock, so the call is as atomic as a
   push. Its results are finished when they appear, and need no variable.
 - Anything unusual is declined with nothing changed, errors included. The caller then pushes the
   call, so that only the time shows the difference.
@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import current_scope, root_scope
 from ndflow.engine._settings import settings
-from ndflow.ops import capture, fusion
+from ndflow.ops import capture
 from ndflow.ops.tasks import Task
 from ndflow.ops.values import Kind, Value
 from ndflow.ops.view import TrackedChunk, View
@@ -25,7 +27,7 @@ from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
 # Handing more work than this to a worker takes no longer than doing it.
 INLINE_WORK = 8192
 
-_lock = scheduler.lock
+_scope = current_scope.get
 _run = scheduler.context.run
 _capture = capture.active.get
 _new = object.__new__
@@ -34,9 +36,11 @@ _SCALAR = Kind.SCALAR
 
 def try_task(task: Task) -> bool:
     """Run a task now if that is possible and quick."""
-    if task.plan.work > INLINE_WORK or settings.serial:
+    if task.plan.work > INLINE_WORK or settings.serial or scheduler.postponed or is_inside():
         return False
-    with _lock:
+    if _scope().cancelled_by():
+        return False
+    with lock:
         writing = not task.outputs
         for view in task.inputs:
             if not _is_free(view, writing):
@@ -73,6 +77,9 @@ def try_ufunc(
     """
     if not scheduler.allows_shortcut or _capture() is not None:
         return None
+    home = _scope()
+    if home is not root_scope and home.cancelled_by():
+        return None
     right: Any
     left = first.small_buffer
     if left is None and (left := _find_small_buffer(first)) is None:
@@ -90,12 +97,12 @@ def try_ufunc(
         right, other = second, chunk
     else:
         return None
-    with _lock:
+    with lock:
         if (variable := chunk.variable) is not None and (variable.ledger or variable.stains):
             return None
         if (variable := other.variable) is not None and (variable.ledger or variable.stains):
             return None
-        if in_place and fusion.is_holding():
+        if in_place and scheduler.held:
             return None
         try:
             if in_place:
@@ -113,6 +120,7 @@ def try_ufunc(
     if not shape:
         result = np.array(result)
         view.kind = _SCALAR
+    made.home = home
     made.device = chunk.device
     made.dtype = result.dtype
     if result.size <= UNPOOLED_ELEMENTS:

@@ -4,16 +4,20 @@ Each random call takes its own key when it is made. So draws share no state, run
 do not depend on the order in which they run. Code that runs at a time of its own, a pushed
 function or a forked child, gets a branch of the stream.
 
-Invariant: `_lock` guards the counts of every stream.
+Invariant: the counts are `itertools.count` objects, whose steps are atomic, so there is no lock.
 """
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import threading
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+# The seed of a stream, and the number of one of its branches.
+Branch: TypeAlias = tuple[int, int]
 
 
 class Key(NamedTuple):
@@ -22,25 +26,28 @@ class Key(NamedTuple):
 
 
 class Stream:
-    __slots__ = ("_branches", "_calls", "seed")
+    __slots__ = ("_branches", "_calls", "_seed")
 
-    def __init__(self, seed: int | None) -> None:
-        self.restart(seed)
+    def __init__(self, seed: int | Branch | None) -> None:
+        """Start again from a seed, from a branch of another stream, or from entropy."""
+        self._seed = int.from_bytes(os.urandom(16)) if seed is None else seed
+        self._calls, self._branches = itertools.count(1), itertools.count(1)
 
-    def restart(self, seed: int | None) -> None:
-        self.seed = int.from_bytes(os.urandom(16)) if seed is None else seed
-        self._calls = self._branches = 0
+    restart = __init__
 
     def next_key(self) -> Key:
-        with _lock:
-            self._calls += 1
-            return Key(self.seed, self._calls)
+        return Key(self._resolved_seed(), next(self._calls))
 
-    def branch(self) -> Stream:
-        with _lock:
-            self._branches += 1
-            name = b"%x/%x" % (self.seed, self._branches)
-        return Stream(int.from_bytes(hashlib.blake2b(name, digest_size=16).digest()))
+    def next_branch(self) -> Branch:
+        return self._resolved_seed(), next(self._branches)
+
+    def _resolved_seed(self) -> int:
+        """Most branches never draw, so a branch is hashed only when it does."""
+        seed = self._seed
+        if not isinstance(seed, int):
+            digest = hashlib.blake2b(b"%x/%x" % seed, digest_size=16).digest()
+            seed = self._seed = int.from_bytes(digest)
+        return seed
 
 
 class NoStream(Stream):
@@ -50,20 +57,17 @@ class NoStream(Stream):
         raise RuntimeError("an op's function cannot draw from nd.random; pass it a random array")
 
 
-_lock = threading.Lock()
 stream = ContextVar("ndflow.random", default=Stream(None))  # noqa: B039 - shared by all threads
 
 _forking = threading.local()
 
 
 def _before_fork() -> None:
-    _forking.branch = stream.get().branch()
+    _forking.branch = stream.get().next_branch()
 
 
 def _after_fork_in_child() -> None:
-    global _lock
-    _lock = threading.Lock()
-    stream.get().restart(_forking.branch.seed)
+    stream.get().restart(_forking.branch)
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ndflow.engine._operation import Operation
+from ndflow.engine._failure import Failure
+from ndflow.engine._operation import FUNCTION, KERNEL, Operation
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._variable import Access, failure_in
+from ndflow.engine._variable import Access, Progress, failure_in
 from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.shapes import Shape, compatible, size_of
-from ndflow.ops.view import Part, View, creations_of, reads_of
+from ndflow.ops.view import Part, Select, View, creations_of, reads_of
+from ndflow.storage.device import empty_cache
 from ndflow.storage.pool import Buffer
 
 # Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
@@ -47,9 +49,19 @@ class Task:
                 writes.append(touched)
             elif not op.shape_only:
                 reads.insert(0, touched)
-        return Operation(
-            op.name, self.call.where, self.plan.types[0].device, self.run, reads, writes
-        )
+        device, role = self.plan.types[0].device, FUNCTION if op.is_opaque else KERNEL
+        return Operation(op.name, self.call.where, device, self._retry, reads, writes, role=role)
+
+    def _retry(self) -> None:
+        """Run. NumPy's own allocations know nothing of the pools, which may hold what they need."""
+        try:
+            self.run()
+            return
+        except MemoryError:
+            if self.call.op.is_opaque:
+                raise
+        empty_cache()
+        self.run()
 
     def run(self, most_work: float = math.inf) -> bool:
         """Run the kernel, unless it turns out to be more work than `most_work`."""
@@ -91,8 +103,14 @@ class _Selection(Part):
         # A write op's second input is the value written.
         self._indices = inputs[2 if isinstance(call.op, WriteOp) else 1 :]
 
-    def elements(self) -> int:
-        return self.view.elements(None if failure_in(reads_of(self._indices)) else self._select)
+    def failure(self) -> Failure | None:
+        return self.view.failure(self._selector())
+
+    def record(self, failure: Failure | None, progress: Progress) -> None:
+        self.view.record(failure, progress, self._selector())
+
+    def _selector(self) -> Select | None:
+        return None if failure_in(reads_of(self._indices)) else self._select
 
     def _select(self, positions: Buffer) -> Buffer:
         call = self._call
@@ -113,12 +131,12 @@ def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> 
             raise ValueError(f"{name} returned shape {result.shape}, but infer_shape gave {shape}")
 
 
-def push(operation: Operation, inputs: Iterable[View], outputs: Iterable[View] = ()) -> None:
-    """Push an operation, with the host data that it keeps waiting and the bytes that it adds."""
+def charge(operation: Operation, inputs: Iterable[View], outputs: Iterable[View] = ()) -> Operation:
+    """Note on an operation the host data that it keeps waiting, and the bytes that it adds."""
     for view in inputs:
         if view.chunk.uploaded:
             operation.uploaded += view.chunk.uploaded
             view.chunk.uploaded = 0
     for view in outputs:
         operation.size += (size_of(view.shape) or 0) * view.dtype.itemsize
-    scheduler.push(operation)
+    return operation

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ndflow.engine._failure import add_note
-from ndflow.engine._ledger import Box
+from ndflow.engine._failure import Failure, add_note
+from ndflow.engine._regions import Box
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import current_scope
 from ndflow.engine._site import describe
-from ndflow.engine._variable import EVERYTHING, Access, Variable, failure_in
+from ndflow.engine._variable import Access, Progress, Variable, failure_in
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
+from ndflow.ops.stains import Elements, Stain, Stains
 from ndflow.ops.values import Type, Value, with_operands
 from ndflow.storage.chunk import Chunk
 from ndflow.storage.device import Device
@@ -22,6 +24,10 @@ from ndflow.storage.pool import Buffer, DType
 
 if TYPE_CHECKING:
     from ndflow.ops.fusion import Held
+
+
+# Picks elements from an array of the view's shape.
+Select: TypeAlias = Callable[[Buffer], Buffer]
 
 
 class TrackedChunk(Chunk):
@@ -37,6 +43,10 @@ class TrackedChunk(Chunk):
     # Bytes of host data that no queued operation has been charged for yet.
     uploaded = 0
 
+    def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
+        super().__init__(device, dtype, shape)
+        self.home = current_scope.get()
+
 
 class View(Value):
     operands: tuple[View, ...]
@@ -50,7 +60,7 @@ class View(Value):
         """Return the whole of a chunk that has no memory yet."""
         chunk = TrackedChunk(type.device, type.dtype, type.shape)
         if not is_fixed(type.shape):
-            chunk.shape_variable = Variable()
+            chunk.shape_variable = Variable(chunk.home)
         return View(chunk, type.shape)
 
     @staticmethod
@@ -119,44 +129,70 @@ class View(Value):
     @property
     def variable(self) -> Variable:
         chunk = self.chunk
-        variable: Variable = chunk.variable or chunk.__dict__.setdefault("variable", Variable())
-        return variable
+        if chunk.variable is None:
+            chunk.__dict__.setdefault("variable", Variable(chunk.home))
+        return chunk.variable  # type: ignore[return-value]
 
     @property
     def box(self) -> Box:
-        if self.layout is None or not self.element_count():
+        if self.layout is None or 0 in (shape := self.chunk_shape()):
             return None
-        return self.layout.bounds(self.chunk_shape())
+        return self.layout.bounds(shape)
+
+    def failure(self, select: Select | None = None) -> Failure | None:
+        stains: Stains | None = self.variable.stains
+        try:
+            return stains.first_failure(self.elements(select)) if stains else None
+        except MemoryError:
+            return stains.any_failure() if stains else None
+
+    def record(
+        self, failure: Failure | None, progress: Progress, select: Select | None = None
+    ) -> None:
+        elements = self._outline() if progress is Progress.DROPPED else self.elements(select)
+        stain = Stain(failure, progress is not Progress.TOUCHED) if failure else None
+        self.restain(elements, stain)
 
     def element_count(self) -> int:
         return math.prod(self.chunk_shape())
 
-    def elements(self, select: Callable[[Buffer], Buffer] | None = None) -> int:
+    def elements(self, select: Select | None = None) -> Elements:
         """Return the elements in view, or those of them that `select` picks.
 
         Where that cannot be worked out, because an index is bad, the answer is a superset.
         """
-        known = failure_in(self.prerequisites()) is None
-        if (select is None and self.is_whole()) or not (known or self.layout):
-            return EVERYTHING
+        if select is None and self.is_whole():
+            return None
+        if failure_in(self.prerequisites()) or not self.element_count():
+            return self._outline()
         try:
-            return self._bits(
-                self.settled().layout if known else self.layout, select if known else None
-            )
+            layout = self.settled().layout
+            if select is None:
+                return layout
+            return np.unique((layout or Layout.contiguous(self.chunk_shape())).positions(select))
         except (IndexError, ValueError, TypeError, MemoryError):
-            return EVERYTHING if select is None else self.elements()
+            return self._outline() if select is None else self.elements()
 
-    def _bits(self, layout: Layout | None, select: Callable[[Buffer], Buffer] | None) -> int:
-        count = self.element_count()
-        if not count:
-            return EVERYTHING  # An empty array can still have failed.
-        layout = layout or Layout.contiguous(self.chunk_shape())
-        marks = np.zeros(count, np.bool_)
-        if select is None:
-            layout.window(marks)[...] = True
-        else:
-            marks[select(layout.window(np.arange(count)))] = True
-        return int.from_bytes(np.packbits(marks, bitorder="little").tobytes(), "little")
+    def restain(self, elements: Elements, stain: Stain | None) -> None:
+        """Give some of the chunk's elements a stain, or none."""
+        variable = self.variable
+        stains: Stains = variable.stains or Stains(None)
+        try:
+            if stain and stain.intact:
+                is_new = elements is None and self.chunk.buffer is None
+                intact = not is_new and all(old.intact for old in stains.among(elements))
+                stain = stain._replace(intact=intact)
+            if elements is None:
+                stains = Stains(stain)
+            elif 0 not in elements.shape:
+                stains.overwrite(elements, stain, self.element_count())
+        except MemoryError:  # With no room for labels, all that can be said is that it has failed.
+            stains = Stains(stain._replace(intact=False)) if stain else stains
+        variable.stains = stains or None
+
+    def _outline(self) -> Elements:
+        """Return a superset of the elements that needs none of the prerequisites."""
+        return None if self.box is None else self.layout  # An empty array can still have failed.
 
 
 class Part:
@@ -173,11 +209,11 @@ class Part:
     def box(self) -> Box:
         return self.view.box
 
-    def element_count(self) -> int:
-        return self.view.element_count()
+    def failure(self) -> Failure | None:
+        return self.view.failure()
 
-    def elements(self) -> int:
-        raise NotImplementedError
+    def record(self, failure: Failure | None, progress: Progress) -> None:
+        self.view.record(failure, progress)
 
 
 def reads_of(views: Iterable[View]) -> list[Access]:

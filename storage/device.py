@@ -44,6 +44,9 @@ def cpu(i: int = 0) -> Device:
     return _devices.get(index) or _devices.setdefault(index, Device(index))
 
 
+cpu.__module__ = "ndflow"  # Pickles refer to it.
+
+
 def devices() -> list[Device]:
     """Return `cpu(0)` and every other device that the program has named."""
     cpu(0)
@@ -54,7 +57,7 @@ def choose_device(device: Device | None) -> Device:
     """Check a `device=` argument; None stands for the default."""
     if device is None:
         entered = _entered.get()
-        return entered[-1] if entered else cpu(0)
+        return entered[-1] if entered else _devices.get(0) or cpu(0)
     if not isinstance(device, Device):
         raise TypeError(f"device must be a device such as nd.cpu(0), got {device!r}")
     return device

@@ -6,8 +6,9 @@ before its chunk has one. Offsets and strides count elements. Arguments are alre
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,7 @@ class Layout(NamedTuple):
             stride *= extent
         return Layout(self.offset, shape, tuple(reversed(strides)))
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - a layout is only numbers
     def bounds(self, chunk_shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
         """Return, for each axis of the chunk, a half-open range that holds the view."""
         if 0 in self.shape:
@@ -108,6 +110,16 @@ class Layout(NamedTuple):
         size = buffer.itemsize
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * size, strides)
+
+    def positions(self, select: Callable[[Buffer], Buffer]) -> Buffer:
+        """Return the flat positions of the elements that `select` picks from the view.
+
+        It is applied to one axis's share at a time, so that the cost follows what is picked.
+        """
+        total = select(np.broadcast_to(np.intp(self.offset), self.shape))
+        for grid, stride in zip(np.indices(self.shape, sparse=True), self.strides, strict=True):
+            total = total + select(np.broadcast_to(grid * stride, self.shape))
+        return np.asarray(total)
 
     def _runs(self) -> list[tuple[int, int]]:
         """Merge neighbouring axes that step evenly into one (extent, stride) each."""

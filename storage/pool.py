@@ -3,23 +3,27 @@
 Invariants:
 - A block goes back to the pool only when the last NumPy view of it has died, so a buffer that
   user code has kept is never handed out again.
-- `_lock` guards the free lists and the counters. A lease may die on any thread at any moment,
-  even inside that lock, so it only appends to `_returned`; whoever gets the lock takes it in.
+- `_lock` guards the free lists and the counters. A finalizer may end a lease or allocate at any
+  moment, even inside that lock or another. So nobody waits long for it: a change is appended to
+  `_changes`, and whoever gets the lock takes it in.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 from collections import deque
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
 
 Buffer: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
+Result = TypeVar("Result")
 
 # Buffers up to this many elements come straight from NumPy and are not counted: the
 # bookkeeping would take longer than the operation that fills them.
@@ -27,6 +31,9 @@ UNPOOLED_ELEMENTS = 512
 
 _DEFAULT_CAP = 1 << 30
 _ALIGNMENT = 64
+# How long to wait for the lock: to reuse a block, and for a request that has no other way.
+_PATIENCE_SECONDS = 0.05
+_LONG_PATIENCE_SECONDS = 5.0
 
 
 @attrs.frozen
@@ -79,8 +86,9 @@ class Pool:
 
     def __init__(self, cap: int = _DEFAULT_CAP) -> None:
         self._cap = cap
-        self._lock = threading.Lock()
-        self._returned: deque[tuple[int, _Block | None]] = deque()
+        self._lock = threading.RLock()
+        # Bytes lent, or less than 0, bytes given back with the block to pool.
+        self._changes: deque[tuple[int, _Block | None]] = deque()
         # By size class; the class that was returned to longest ago comes first.
         self._free: dict[int, list[_Block]] = {}
         self._in_use = self._peak = self._pooled = self._allocations = 0
@@ -93,7 +101,7 @@ class Pool:
         if elements <= UNPOOLED_ELEMENTS:
             return np.empty(shape, dtype)
         size = size_class(elements * dtype.itemsize)
-        block = self._reuse(size) or self._new_block(size)
+        block = self._locked(self._reuse, size) or self._new_block(size)
         interface = {
             "version": 3,
             "data": (block.address, False),
@@ -109,54 +117,67 @@ class Pool:
         return self._lend(buffer, buffer.nbytes, buffer.__array_interface__)
 
     def give_back(self, size: int, block: _Block | None) -> None:
-        """End a lease. Safe in a finalizer, even one that runs inside the lock."""
-        self._returned.append((size, block))
-        # Not a non-blocking acquire, which Ctrl-C could part from its release.
-        if not self._lock.locked():
-            with self._lock:
-                self._take_in_returns()
+        """End a lease."""
+        self._changes.append((-size, block))
+        self._locked(self._trim, self._cap, patience=0)
 
     def empty(self) -> None:
         """Give all pooled memory back to the system."""
-        with self._lock:
-            self._take_in_returns()
-            self._trim(0)
+        self._locked(self._trim, 0, patience=_LONG_PATIENCE_SECONDS)
 
     def stats(self) -> MemoryStats:
-        with self._lock:
-            self._take_in_returns()
-            return MemoryStats(self._in_use, self._peak, self._pooled, self._allocations)
+        return self._locked(self._stats, patience=_LONG_PATIENCE_SECONDS) or self._stats()
+
+    def _locked(
+        self, step: Callable[..., Result], *arguments: int, patience: float = _PATIENCE_SECONDS
+    ) -> Result | None:
+        """Take in the changes and then take a step, unless the lock is not to be had."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return None
+        try:
+            if not self._lock.acquire(timeout=patience):
+                return None
+            self._take_in_changes()
+            return step(*arguments)
+        finally:
+            # Not `suppress`, or a test of the owner: Ctrl-C could come between it and the release.
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                pass
+
+    def _stats(self) -> MemoryStats:
+        return MemoryStats(self._in_use, self._peak, self._pooled, self._allocations)
 
     def _lend(self, owner: _Block | Buffer, size: int, interface: dict[str, Any]) -> Buffer:
-        with self._lock:
-            self._take_in_returns()
-            self._in_use += size
-            self._peak = max(self._peak, self._in_use)
-            self._allocations += 1
+        self._changes.append((size, None))
         return np.asarray(_Lease(self, owner, size, interface))
 
     def _reuse(self, size: int) -> _Block | None:
-        with self._lock:
-            self._take_in_returns()
-            return self._pop(size) if size in self._free else None
+        return self._pop(size) if size in self._free else None
 
     def _new_block(self, size: int) -> _Block:
+        if size > sys.maxsize - _ALIGNMENT:
+            raise MemoryError(f"unable to allocate {size} bytes")
         try:
             return _Block(size)
         except MemoryError:
             self.empty()
             return _Block(size)
 
-    def _take_in_returns(self) -> None:
-        while self._returned:
-            size, block = self._returned.popleft()
-            self._in_use -= size
-            if block is not None and size <= self._cap:
-                self._trim(self._cap - size)
-                blocks = self._free.pop(size, [])
+    def _take_in_changes(self) -> None:
+        while self._changes:
+            change, block = self._changes.popleft()
+            self._in_use += change
+            if change > 0:
+                self._peak = max(self._peak, self._in_use)
+                self._allocations += 1
+            elif block is not None and block.size <= self._cap:
+                self._trim(self._cap - block.size)
+                blocks = self._free.pop(block.size, [])
                 blocks.append(block)
-                self._free[size] = blocks
-                self._pooled += size
+                self._free[block.size] = blocks
+                self._pooled += block.size
 
     def _trim(self, limit: int) -> None:
         while self._pooled > limit and self._free:
@@ -171,6 +192,6 @@ class Pool:
 
     def _renew_lock(self) -> None:
         """In a forked child, the thread that held the lock is gone, perhaps in mid-update."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._free = {}
         self._pooled = 0

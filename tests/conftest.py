@@ -1,3 +1,5 @@
+import inspect
+
 import hypothesis
 import pytest
 
@@ -14,7 +16,7 @@ hypothesis.settings.load_profile("untimed")
 @pytest.fixture(autouse=True)
 def clean_engine():
     """Fail a test that leaves work stuck or a failure unread, and put the settings back."""
-    before = dict(vars(settings))
+    before = {name: getattr(settings, name) for name in inspect.signature(nd.configure).parameters}
     yield
     try:
         for wait in waits_for_all("teardown"):

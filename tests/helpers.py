@@ -2,6 +2,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,25 @@ def occupy_worker(device=None):
     nd.push(lambda: (started.set(), release.wait(DEADLINE)), device=device)
     assert started.wait(DEADLINE)
     return release
+
+
+def until(condition):
+    """Poll for a state that nothing announces."""
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def endless(each_step=lambda: None):
+    """Push a loop that never ends, wait until it has started, and return its result."""
+    started = threading.Event()
+    signal = nd.register_op(
+        "signal", lambda i: (started.set(), i)[1], infer_shape=lambda i, o: (i, i)
+    )
+    _, (result,) = nd.while_loop(lambda i: signal(i) >= 0, lambda i: (each_step(), [i]), [0])
+    assert started.wait(DEADLINE)
+    return result
 
 
 def fail(item, message="boom"):

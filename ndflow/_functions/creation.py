@@ -41,6 +41,9 @@ def array(obj: ArrayLike, dtype: DTypeLike = None, device: Device | None = None)
     return wrap(dispatch.copy(value) if dispatch.is_capturing() else value)
 
 
+array.__module__ = "ndflow"  # Pickles refer to it.
+
+
 def asarray(
     obj: ArrayLike,
     /,

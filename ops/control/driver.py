@@ -21,16 +21,19 @@ import attrs
 
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._failure import Cancelled, Failure, add_note
-from ndflow.engine._operation import Operation, Scope, ages, current_scope
+from ndflow.engine._monitor import lock
+from ndflow.engine._operation import FUNCTION, LOOP, SERVICE, Operation, ages
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import InnerScope, current_scope
 from ndflow.engine._site import describe
-from ndflow.engine._variable import Access, failure_in, record_write
-from ndflow.ops import eager, fusion, tasks
+from ndflow.engine._variable import Access, Progress, failure_in
+from ndflow.ops import eager, tasks
 from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.families.numbers import CONVERT_NUMBER
 from ndflow.ops.graph import UPDATE, Graph, Node
 from ndflow.ops.registry import Call, Op, ViewOp
 from ndflow.ops.shapes import is_fixed
+from ndflow.ops.stains import Stains
 from ndflow.ops.values import Type, with_operands
 from ndflow.ops.view import Part, TrackedChunk, View, creations_of, reads_of
 from ndflow.storage.pool import Buffer
@@ -53,6 +56,8 @@ class ControlOp(Op):
     next versions of the closures that it writes. The call's `interface` attribute tells which.
     """
 
+    is_loop: bool = False
+
 
 @attrs.frozen
 class Interface:
@@ -68,14 +73,14 @@ class _Failed(Exception):
 class _PossibleWrite(Part):
     """A region of a closure that the op may write. Success ends only the failures overwritten."""
 
-    _spared = 0
+    untouched: Stains | None = None  # the failures that the op has left as they were
 
-    def spare_failures_of(self, shadow: TrackedChunk) -> None:
-        for stain in shadow.variable.stains if shadow.variable else ():
-            self._spared |= stain.elements
-
-    def elements(self) -> int:
-        return self.view.elements() & ~self._spared
+    def record(self, failure: Failure | None, progress: Progress) -> None:
+        view = self.view
+        if failure or not self.untouched:
+            view.record(failure, progress)
+        else:
+            view.restain(self.untouched.where(view.elements(), lambda stain: not stain), None)
 
 
 class Driver:
@@ -96,8 +101,9 @@ class Driver:
         shapes = [access for view in (*reads, *writes) for access in view.prerequisites()]
         self._writes = list(map(_PossibleWrite, writes))
         self._device = self._inputs[0].device
+        op = self.call.op
         self._operation = Operation(
-            self.call.op.name,
+            op.name,
             self.call.where,
             self._device,
             self._start,
@@ -105,11 +111,12 @@ class Driver:
             [*creations_of(self._results), *self._writes],
             sources=sources,
             asynchronous=True,
+            role=LOOP if isinstance(op, ControlOp) and op.is_loop else FUNCTION,
         )
         results = self._results
-        fusion.release()
+        scheduler.release_held()
         hold_back()
-        tasks.push(self._operation, self._inputs)
+        scheduler.push(tasks.charge(self._operation, self._inputs))
         return results
 
     # For kernels.
@@ -149,23 +156,28 @@ class Driver:
 
     def pace(self, most_pending: int) -> Steps[None]:
         """End a step: let other work in, keep from running far ahead, and stop if need be."""
-        fusion.release()
-        if time.perf_counter() > self._turn_ends:
+        scheduler.release_held()
+        self._stop_if_need_be()
+        now = time.perf_counter()
+        if now > self._turn_ends:
             self._scope.rank = next(ages)  # Behind all that has been pushed meanwhile.
             yield self._until_pending(most_pending)
             self._turn_ends = time.perf_counter() + _TURN_SECONDS
-        elif self._scope.pending > most_pending:
+        elif len(self._scope.operations) > most_pending:
             yield self._until_pending(most_pending)
+        self._stop_if_need_be()
+
+    def _stop_if_need_be(self) -> None:
         if self._scope.failure:
             raise _Failed
-        if self._operation.is_cancelled():
+        if self._operation.is_stopped():
             raise Cancelled("its scope was cancelled")
 
     # The life of the operation.
 
     def _start(self, done: Callable[[Failure | None], None]) -> None:
         self._done = done
-        self._scope = Scope(owner=self._operation)
+        self._scope = self._operation.inner = InnerScope(self._operation)
         self._turn_ends = time.perf_counter() + _TURN_SECONDS
         self._steps = self._run()
         self._resume()
@@ -175,11 +187,11 @@ class Driver:
         pause = next(self._steps, None)
         if pause is not None:
             name = f"{self.call.op.name} (resumed)"
-            pause(
-                Operation(
-                    name, self.call.where, self._device, self._resume, sources=(), owned=False
-                )
+            resumption = Operation(
+                name, self.call.where, self._device, self._resume, sources=(), role=SERVICE
             )
+            self._operation.awaited = (resumption,)
+            pause(resumption)
             return
         failure = self._scope.failure
         if failure and not failure.escaped and failure.site != self.call.where:
@@ -195,14 +207,15 @@ class Driver:
             pass
         except Exception as error:
             self._fail(_failure(error, self.call))
-        fusion.release()
-        if self._scope.pending:
+        scheduler.release_held()
+        if self._scope.operations:
             yield self._until_pending(0)
         if self._scope.failure is None:
             for result, final in zip(self._results, finals, strict=True):
                 result.chunk.buffer = final.chunk.buffer
             for write in self._writes:
-                write.spare_failures_of(self._shadows[write.view.chunk])
+                variable = self._shadows[write.view.chunk].variable
+                write.untouched = variable.stains if variable else None
 
     def _compute(self) -> Steps[list[View]]:
         """Run the kernel, and return its results in chunks that the outputs can take over."""
@@ -223,13 +236,15 @@ class Driver:
         return finals
 
     def _wait_for(self, accesses: Sequence[Access]) -> Steps[None]:
-        fusion.release()
+        scheduler.release_held()
 
         def pause(resumption: Operation) -> None:
             resumption.reads = accesses
             scheduler.push(resumption)
 
-        if scheduler.conflicts(accesses, writing=False):
+        with lock:
+            is_unready = any(access.variable.ledger.has_writer() for access in accesses)
+        if is_unready:
             yield pause
         if failure := failure_in(accesses):
             self._fail(failure)
@@ -237,13 +252,13 @@ class Driver:
 
     def _until_pending(self, count: int) -> Pause:
         scope = self._scope
-        return lambda resumption: scheduler.push_when(
-            scope, lambda: scope.pending <= count, resumption
+        return lambda resumption: scheduler.atomically(
+            scheduler.link_when, scope, lambda: len(scope.operations) <= count, resumption
         )
 
     def _fail(self, failure: Failure) -> None:
-        with scheduler.lock:
-            self._scope.fail(failure, next(ages))
+        with lock:
+            self._scope.keep(failure, next(ages))
 
 
 def _failure(error: Exception, call: Call) -> Failure:
@@ -256,7 +271,7 @@ def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
     if failure := failure_in(view.prerequisites()):  # It has no shape, and so no memory.
         shapeless = View.new(view.type)
         for access in creations_of([shapeless]):
-            record_write(access, failure)
+            access.record(failure, Progress.DROPPED)
         shadows[view.chunk] = shapeless.chunk
         return shapeless
     view = view.settled().clone()
@@ -265,8 +280,9 @@ def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
         chunk = shadows[outer] = TrackedChunk(outer.device, outer.dtype, view.chunk_shape())
         if outer.buffer is not None:
             chunk.buffer = outer.buffer
-        if view.variable.stains:
-            View(chunk, chunk.shape).variable.stains = view.variable.stains
+        with lock:  # Others may be writing to other regions.
+            if stains := view.variable.stains:
+                View(chunk, chunk.shape).variable.stains = stains.copy()
     view.chunk = shadows[outer]
     return view
 

@@ -216,6 +216,6 @@ def _cond(
     return driver.replay(branch, closures, driver.path)[: len(driver.interface.results)]
 
 
-FOREACH = ControlOp("foreach", _foreach)
-WHILE_LOOP = ControlOp("while_loop", _while_loop)
+FOREACH = ControlOp("foreach", _foreach, is_loop=True)
+WHILE_LOOP = ControlOp("while_loop", _while_loop, is_loop=True)
 COND = ControlOp("cond", _cond)

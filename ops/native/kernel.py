@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from llvmlite import binding
@@ -42,6 +44,6 @@ class Kernel:
     def __call__(self, arguments: ctypes.Array[ctypes.c_int64]) -> None:
         self._function(arguments)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_engine"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "_engine") and not is_exiting():  # By then llvmlite is half gone.
             self._engine.close()  # before the context that it uses

@@ -5,17 +5,17 @@ import pytest
 
 import ndflow as nd
 from ndflow.engine import Var
-from ndflow.engine._operation import root_scope
+from ndflow.engine._scope import root_scope
 from tests.helpers import DEADLINE, Gate, occupy_worker
 
 
 def test_a_caller_is_held_back_while_the_queue_moves(monkeypatch):
-    monkeypatch.setattr("ndflow.engine._backpressure.STALL_SECONDS", 30)
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", 30)
     nd.configure(max_pending_ops=20)
     variable, most = Var(), 0
     for _ in range(2000):
         nd.push(lambda: None, writes=[variable])
-        most = max(most, root_scope.pending)
+        most = max(most, len(root_scope.operations))
     assert most <= 20
 
 
@@ -30,7 +30,7 @@ def test_a_queue_that_cannot_move_admits_more(gate):
 
 
 def test_uploads_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr("ndflow.engine._backpressure.STALL_SECONDS", 30)
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", 30)
     host = np.ones((200, 200))
     nd.configure(max_pending_bytes=4 * host.nbytes)
     with nd.cpu(11):
@@ -83,4 +83,4 @@ def test_other_threads_work_does_not_keep_a_stuck_queue_shut(gate):
     for _ in range(8):
         nd.push(lambda: None, writes=[variable])
     pushed.set()
-    assert root_scope.pending >= 9
+    assert len(root_scope.operations) >= 9

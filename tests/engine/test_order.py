@@ -1,6 +1,4 @@
-import itertools
 import random
-import sys
 import threading
 from functools import partial
 
@@ -8,10 +6,9 @@ import pytest
 
 import ndflow as nd
 from ndflow.engine import Var
-from ndflow.engine._operation import Operation, Scope, current_scope
+from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
-from ndflow.storage.pool import Pool
-from tests.helpers import DEADLINE, Gate, occupy_worker
+from tests.helpers import DEADLINE, occupy_worker
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -181,73 +178,6 @@ def test_a_wait_that_could_never_end_raises():
     nd.push(nd.waitall)
     with pytest.raises(RuntimeError, match="would wait for that operation itself"):
         nd.waitall()
-
-
-def test_a_cancelled_scope_drops_only_its_own_unstarted_work(gate):
-    held, inside, outside, log = gate.hold(Var()), Var(), Var(), []
-    scope = Scope()
-    token = current_scope.set(scope)
-    nd.push(lambda: log.append("inside"), [held], [inside])
-    current_scope.reset(token)
-    nd.push(lambda: log.append("outside"), [held], [outside])
-    scope.cancel()
-    gate.open()
-    nd.waitall()  # A cancellation is never an unseen failure.
-    assert log == ["outside"]
-    with pytest.raises(nd.Cancelled):
-        inside.wait_to_read(DEADLINE)
-
-
-def interrupted(point, action):
-    """Run `action`, with a KeyboardInterrupt at the given call within it. Tell if it came."""
-    calls = itertools.count()
-
-    def interrupt(frame, event, argument):
-        if event in ("call", "c_return") and next(calls) == point:
-            raise KeyboardInterrupt
-
-    sys.setprofile(interrupt)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
-
-
-@pytest.mark.parametrize("blocked", [False, True])
-def test_an_interrupted_push_is_whole_or_absent(blocked):
-    source, target = Var(), Var()
-    for point in itertools.count():
-        runs, gate = [], Gate()
-        if blocked:
-            gate.hold(source)
-        cut = interrupted(point, partial(nd.push, partial(runs.append, 1), [source], [target]))
-        gate.open()
-        source.wait_to_write(DEADLINE)
-        target.wait_to_write(DEADLINE)
-        assert runs == [1] or (cut and runs == [])
-        if not cut:
-            break
-    assert point > 20
-
-
-def test_an_interrupted_read_lets_go_of_the_array():
-    x, point = nd.array([0]), 0
-    while interrupted(point, x.asnumpy):
-        x += 1
-        x.wait_to_write(DEADLINE)
-        point += 1
-    assert x.item() == point > 20
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_never_leaves_the_pool_locked():
-    pool = Pool()
-    for point in range(60):  # Python prints an interrupt within a finalizer, and goes on.
-        interrupted(point, partial(pool.allocate, (1000,), nd.zeros(0).dtype))
-        assert not pool._lock.locked()
 
 
 def test_started_work_ends_before_more_begins():

@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import numpy as np
@@ -35,6 +36,7 @@ def random_arrays(count, size=LARGE, dtype="f4"):
 
 def test_a_chain_is_one_kernel_and_one_allocation(no_timer):
     (x, y, z), (a, b, c) = random_arrays(3, 2**20)
+    gc.collect()  # Earlier tests' garbage must not be freed in between.
     before = nd.memory_stats()
     with nd.tracing() as trace:
         result = nd.tanh(a * b + c) * a - b

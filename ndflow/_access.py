@@ -1,0 +1,72 @@
+"""Lending arrays' buffers to the caller's own code."""
+
+from __future__ import annotations
+
+from ndflow._resources import Resources, lend, resolve
+from ndflow.engine._waits import Turn, nothing
+from ndflow.ops import capture
+from ndflow.storage.pool import Buffer
+
+
+def access(reads: Resources = (), writes: Resources = ()) -> Access:
+    """Take a turn in the dependency order, for the length of a `with` or `async with` block.
+
+    The block gets a tuple of the arrays' NumPy buffers, with no copy: reads (read-only) and then
+    writes. A `Var` gives none. Entering waits as `push` would, and raises if an item has failed.
+    """
+    return Access(reads, writes)
+
+
+class Access:
+    """The context manager that `access` returns."""
+
+    _turn: Turn[None] | None = None
+
+    def __init__(self, reads: Resources, writes: Resources) -> None:
+        capture.refuse("access", "work on the arrays with ndflow's ops, or nd.register_op")
+        self._reads, self._writes, *self._views = resolve("access", reads, writes)
+        self._lent: list[Buffer] = []
+
+    def __enter__(self) -> tuple[Buffer, ...]:
+        turn = self._new_turn()
+        try:
+            turn.block()
+            return self._lend()
+        except BaseException:
+            self._end()
+            raise
+
+    async def __aenter__(self) -> tuple[Buffer, ...]:
+        turn = self._new_turn()
+        try:
+            await turn.suspend()
+            return self._lend()
+        except BaseException:
+            self._end()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        self._end()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._end()
+
+    def __del__(self) -> None:
+        self._end()  # Ctrl-C can come between the end of `__enter__` and the block.
+
+    def _new_turn(self) -> Turn[None]:
+        if self._turn is not None:
+            raise RuntimeError("this access is already entered; call nd.access again")
+        self._turn = Turn(self._reads, self._writes, nothing)
+        return self._turn
+
+    def _lend(self) -> tuple[Buffer, ...]:
+        self._lent = lend(*self._views)
+        return tuple(self._lent)
+
+    def _end(self) -> None:
+        if self._turn is not None:
+            for buffer in self._lent:
+                buffer.flags.writeable = False  # A late write would race with the engine's.
+            self._turn.end()
+            self._turn, self._lent = None, []

@@ -1,0 +1,64 @@
+"""The `reads` and `writes` of `push` and `access`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ndflow._ndarray import NDArray
+from ndflow.engine import Var
+from ndflow.engine._variable import Access
+from ndflow.ops import dispatch
+from ndflow.ops.families.custom import read_only
+from ndflow.ops.view import View, reads_of
+from ndflow.storage.pool import Buffer
+
+Resources: TypeAlias = Iterable[Var | NDArray]
+
+Accesses: TypeAlias = tuple[Access, ...]
+Views: TypeAlias = tuple[View, ...]
+
+_LONE = Var, NDArray, np.ndarray
+
+
+def resolve(
+    caller: str, reads: Resources, writes: Resources
+) -> tuple[Accesses, Accesses, Views, Views]:
+    """Return the accesses that read and that write, and then the arrays among each.
+
+    These are tuples because an empty one costs the garbage collector nothing.
+    """
+    read, read_views = _split(caller, "reads", reads)
+    written, write_views = _split(caller, "writes", writes)
+    if read_views:
+        read += tuple(reads_of(read_views))
+    for view in write_views:
+        dispatch.check_writable(view)
+        read += tuple(view.prerequisites())
+    return read, written + write_views, read_views, write_views
+
+
+def lend(reads: Sequence[View], writes: Sequence[View]) -> list[Buffer]:
+    """Return the buffers of arrays that the caller holds."""
+    return [read_only(view.buffer()) for view in reads] + [view.buffer().view() for view in writes]
+
+
+def _split(caller: str, role: str, items: Resources) -> tuple[Accesses, Views]:
+    if type(items) is tuple and not items:
+        return (), ()
+    variables: list[Access] = []
+    values = []
+    # A lone array is iterable too, by rows, which is never what is meant.
+    for item in [items] if type(items) is not list and isinstance(items, _LONE) else items:
+        if isinstance(item, Var):
+            variables.append(item._variable)
+        elif isinstance(item, NDArray):
+            values.append(item._value)
+        else:
+            raise TypeError(
+                f"{caller}: {role} must hold ndflow arrays and nd.engine.Var objects, got "
+                f"{type(item).__name__}; a Var can stand for any other resource"
+            )
+    return tuple(variables), tuple(dispatch.as_views(values)) if values else ()

@@ -1,0 +1,188 @@
+import asyncio
+import gc
+import threading
+
+import numpy as np
+import pytest
+import trio
+import trio.testing
+
+import ndflow as nd
+from ndflow.engine import Var
+from ndflow.engine._scheduler import scheduler
+from tests.helpers import DEADLINE, LARGE, assert_same, fail, masked, until
+
+
+@pytest.mark.parametrize("size", [3, LARGE])
+def test_it_lends_the_buffers_in_their_turn(any_engine, size):
+    a, b = nd.ones(size) * 2, nd.ones(size)
+    before = b + 1
+    with nd.access(reads=[a, Var()], writes=[b]) as (ra, wb):
+        after = b * 10
+        a += 1
+        wb += ra
+        with pytest.raises(ValueError, match="read-only"):
+            ra[0] = 0
+    with pytest.raises(ValueError, match="read-only"):
+        wb[0] = 0
+    assert_same([before, after, a], [np.full(size, value) for value in (2.0, 30.0, 3.0)])
+    b += 1
+    assert_same(b, np.full(size, 4.0))
+
+
+def test_nothing_is_copied():
+    host = np.zeros((4, 4))
+    with nd.access(writes=nd.asarray(host, copy=False)[1:3].T) as (buffer,):
+        assert (buffer.shape, np.shares_memory(buffer, host)) == ((4, 2), True)
+
+
+def test_it_resolves_shapes_and_allocates():
+    with nd.access([masked(np.ones((2, 3)))], [nd.empty(5)]) as buffers:
+        assert [buffer.shape for buffer in buffers] == [(2, 3), (5,)]
+
+
+def test_other_tiles_and_other_readers_go_on():
+    a = nd.zeros((4, 4))
+    with nd.access(reads=[a[:2, 2:]], writes=[a[:2, :2]]):
+        a[2:] = 1
+        assert (a[2:].sum().item(), a[:2, 2:].sum().item()) == (8, 0)
+
+
+@pytest.mark.parametrize("role", ["reads", "writes"])
+def test_a_failed_item_raises_at_the_entry_and_changes_nothing(role):
+    good, bad = nd.ones(2), fail([1.0])
+    items = {"reads": [], "writes": [good]}
+    items[role].append(bad)
+    with pytest.raises(KeyError), nd.access(**items):
+        pytest.fail("entered")
+    assert_same(good, np.ones(2))
+    with pytest.raises(KeyError):
+        bad.wait_to_read(DEADLINE)
+
+
+def test_an_exception_ends_the_turn_and_keeps_what_was_written():
+    a = nd.zeros(2)
+    with pytest.raises(KeyError), nd.access(writes=[a]) as (buffer,):
+        buffer[0] = 1
+        raise KeyError
+    assert_same(a, np.array([1.0, 0.0]))
+
+
+def test_a_wait_that_could_never_end_raises():
+    a, b = nd.zeros(2), nd.zeros(2)
+    with nd.access(writes=[a]):
+        for wait in a.asnumpy, (a + 1).asnumpy, nd.access([a]).__enter__, nd.waitall, nd.configure:
+            with pytest.raises(RuntimeError, match="operation 'access'"):
+                wait()
+        with nd.access(writes=[b]), pytest.raises(RuntimeError, match="ordered behind it"):
+            a.wait_to_read(DEADLINE)
+    assert_same(a + b, np.zeros(2))
+
+
+def test_of_two_threads_that_wait_for_each_other_one_raises():
+    first, second, both_hold, outcomes = Var(), Var(), threading.Barrier(2), []
+
+    def cross(mine, theirs):
+        with nd.access(writes=[mine]):
+            both_hold.wait(DEADLINE)
+            try:
+                outcomes.append(theirs.wait_to_read(DEADLINE))
+            except RuntimeError:
+                outcomes.append("raised")
+
+    thread = threading.Thread(target=cross, args=[second, first])
+    thread.start()
+    cross(first, second)
+    thread.join(DEADLINE)
+    assert outcomes == ["raised", None]
+
+
+def test_a_caller_is_not_held_back_in_its_turn(monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.IDLE_PATIENCE_SECONDS", 4 * DEADLINE)
+    nd.configure(max_pending_ops=2)
+    a = nd.zeros(1)
+    with nd.access(writes=[a]):
+        for _ in range(20):
+            a += 1
+        trio.run(nd.throttle)
+    assert a.item() == 20
+
+
+async def test_a_task_started_in_a_turn_waits_for_it():
+    a, seen = nd.zeros(1), []
+
+    async def read():
+        seen.append((await a).item())
+
+    async with trio.open_nursery() as nursery, nd.access(writes=[a]) as (buffer,):
+        nursery.start_soon(read)
+        await trio.testing.wait_all_tasks_blocked()
+        with pytest.raises(RuntimeError, match="ordered behind it"):
+            await a
+        buffer[0] = 7
+    assert seen == [7]
+
+
+async def test_blocking_the_thread_of_another_tasks_turn_raises():
+    a = nd.zeros(1)
+
+    async def hold():
+        async with nd.access(writes=[a]):
+            await trio.sleep_forever()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(hold)
+        await trio.testing.wait_all_tasks_blocked()
+        with pytest.raises(RuntimeError, match="ordered behind it"):
+            a.wait_to_read(DEADLINE)
+        nursery.cancel_scope.cancel()
+    assert (await a).item() == 0
+
+
+async def test_a_cancelled_entry_keeps_the_order(gate):
+    a = nd.zeros(1)
+    gate.hold_reading(a)
+    with trio.CancelScope() as timeout:
+        timeout.cancel()
+        async with nd.access(writes=[a]):
+            pytest.fail("entered")
+    a += 1
+    assert not a.is_ready()  # It still waits for the reader, which the turn had replaced.
+    gate.open()
+    assert (await a).item() == 1
+
+
+def test_asyncio_tasks_take_turns():
+    count = nd.zeros(1)
+
+    async def increment():
+        async with nd.access(writes=[count]) as (buffer,):
+            value = buffer[0]
+            await asyncio.sleep(0)
+            buffer[0] = value + 1
+
+    async def main():
+        await asyncio.wait_for(asyncio.gather(*(increment() for _ in range(200))), DEADLINE)
+
+    asyncio.run(main())
+    assert count.item() == 200
+
+
+def test_a_turn_that_is_never_left_ends_with_its_object():
+    a = nd.zeros(1)
+    nd.access(writes=[a]).__enter__()
+    gc.collect()
+    until(lambda: not scheduler.pending)
+    assert a.item() == 0
+
+
+def test_misuse_is_named():
+    with pytest.raises(TypeError, match="access: reads must hold"):
+        nd.access([np.ones(2)])
+    with pytest.raises(ValueError, match="read-only"):
+        nd.access(writes=[nd.broadcast_to(nd.ones(1), (2,))])
+    with pytest.raises(RuntimeError, match="access cannot be captured"):
+        nd.cond(True, nd.access, nd.access)
+    turn = nd.access()
+    with turn, pytest.raises(RuntimeError, match="already entered"), turn:
+        pass
