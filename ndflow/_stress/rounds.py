@@ -66,7 +66,7 @@ class Round:
             switch_interval=chance.choice([1e-6, 1e-5, 1e-4, 1e-3]),
             collection_threshold=chance.choice([200, *[50_000] * 7]),
             delay_rate=chance.choice([0, 0.002, 0.02]),
-            recorded=chance.random() < 0.92,
+            recorded=chance.random() < 0.95,
         )
 
     def play(self) -> Counter[str]:

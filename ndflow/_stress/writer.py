@@ -296,9 +296,7 @@ class _Writer:
                 self._line("io.spin()")
             if ending == "cancel":
                 self._line(f"io.cancel(scope{place.scopes})")
-                # One operation: anybody's wait may drop a temporary that is made from now on.
-                target, source = (self._expressions.view(place.matrices) for _ in range(2))
-                self._line(f"{target}[...] = {source}")
+                self._write(place)  # Its temporaries are spared only once the write is pushed.
         made = [matrix, *dropped.names, *spared.names[len(place.names) :]]
         self._line(f"await io.check({', '.join(made)}, may_be_dropped=True)")
 

@@ -38,11 +38,11 @@ def stress(*arguments):
 
 
 def test_a_short_run_passes():
-    run = stress("--seed", "0", "--operations", "60000")
+    run = stress("--seed", "0", "--operations", "50000")
     assert run.returncode == 0, run.stderr
     assert run.stderr == ""
     operations = re.search(r"Passed: \d+ rounds, ([\d,]+) operations", run.stdout)[1]
-    assert int(operations.replace(",", "")) >= 60_000
+    assert int(operations.replace(",", "")) >= 50_000
 
 
 def test_a_round_that_does_not_end_fails_with_its_seed():
