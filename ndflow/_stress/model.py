@@ -79,7 +79,7 @@ class Array:
         is_itself = isinstance(value, Array) and (
             value.values.__array_interface__ == self.values.__array_interface__
         )
-        if not is_itself or self.model.is_captured:
+        if not is_itself:
             self.model.write(self, index, value)
 
     @property
@@ -111,7 +111,7 @@ class Model:
     """Stands in for the `ndflow` namespace."""
 
     def __init__(self) -> None:
-        self.is_captured = False
+        self._is_captured = False
         # A failed loop fails all that it might have written. To learn what that is, the model
         # rehearses its functions: their writes are listed here, and not made.
         self.rehearsed: list[Array] | None = None
@@ -197,11 +197,11 @@ class Model:
 
     def _control(self, operands: list[Array], run: Callable[[], list[Array]]) -> list[Array]:
         label = first_failure(operands)
-        if self.is_captured:
+        if self._is_captured:
             self._stop_if_captured(label)
             return run()
         starts = not label
-        self.is_captured = True
+        self._is_captured = True
         try:
             if starts:
                 try:
@@ -212,11 +212,11 @@ class Model:
             self.rehearsed = written
             results = run()
         finally:
-            self.is_captured, self.rehearsed = False, None
+            self._is_captured, self.rehearsed = False, None
         for target in written:
             target.fail(label, lost=starts)
         return [self.array(result.values, label) for result in results]
 
     def _stop_if_captured(self, label: int) -> None:
-        if label and self.is_captured and self.rehearsed is None:
+        if label and self._is_captured and self.rehearsed is None:
             raise _Stopped(label)

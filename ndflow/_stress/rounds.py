@@ -61,8 +61,8 @@ class Round:
             workers=chance.choice([1, 2, 3, 4, chance.randint(5, 16)]),
             max_pending_ops=chance.choice([1, 8, 64]) if cramped else 10_000,
             max_pending_bytes=chance.choice([1, 1 << 14]) if cramped else 128 << 20,
-            # A thread that is held back behind its own gate stalls, so that is kept rare.
-            gates=not cramped or chance.random() < 0.1,
+            # A thread that is held back behind its own gate would stall at every push.
+            gates=not cramped,
             switch_interval=chance.choice([1e-6, 1e-5, 1e-4, 1e-3]),
             collection_threshold=chance.choice([200, *[50_000] * 7]),
             delay_rate=chance.choice([0, 0.002, 0.02]),
