@@ -8,6 +8,7 @@ Invariants:
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -26,21 +27,23 @@ from ndflow.engine._workers import this_thread
 # while they are idle, and so only a `done` can move the queue.
 BUSY_PATIENCE_SECONDS = 1.0
 IDLE_PATIENCE_SECONDS = 0.05
+_LOOK_SECONDS = 0.025
 
 
 class _Room:
-    """How many times over the limits may be filled. It is 1 again once the queue moves."""
+    """How many times over the limits may be filled. It shrinks as the queue does."""
 
     def __init__(self) -> None:
-        self._times = 1
-        self._granted_at = 0
+        self.times = 1
+        self.granted_at = -1  # the progress then
 
-    def times(self) -> int:
-        return self._times if self._granted_at == load.progress else 1
+    def is_full(self, uploading: bool) -> bool:
+        self.times = min(self.times, int(_fill(uploading=True)) + 1)
+        return _fill(uploading) >= self.times
 
-    def grow(self) -> None:
-        self._times = self.times() + 1
-        self._granted_at = load.progress
+    def grow(self, uploading: bool) -> None:
+        self.times = int(_fill(uploading)) + 1
+        self.granted_at = load.progress
 
 
 _room = _Room()
@@ -48,43 +51,54 @@ _watchers: dict[bool, Operation] = {}
 _pending = root_scope.operations
 
 
-def _fill(counting_bytes: bool) -> float:
-    fill = (len(_pending) - len(scheduler.triage.undecided)) / settings.max_pending_ops
-    return max(fill, load.uploaded / settings.max_pending_bytes) if counting_bytes else fill
+def _fill(uploading: bool) -> float:
+    """Return how full the engine is, where 1 is full."""
+    operations = (len(_pending) - len(scheduler.triage.undecided)) / settings.max_pending_ops
+    memory = load.retained / settings.max_pending_bytes
+    if not uploading:
+        # The program may be keeping those arrays anyway, so it is held back only by a backlog.
+        memory = min(memory, len(load.blocked) / (settings.workers_per_queue + 1))
+    return max(operations, memory)
 
 
-def _until_half_empty(counting_bytes: bool) -> dict[Operation, Edge]:
+def _until_half_empty(uploading: bool) -> dict[Operation, Edge]:
     """Waiting for half the room to clear spares a thread switch per operation."""
-    watcher = _watchers.get(counting_bytes)
+    watcher = _watchers.get(uploading)
     if watcher is None or watcher not in root_scope.watchers:
         watcher = Operation("room in the queue", ("", 0), None, None, role=SERVICE)
-        _watchers[counting_bytes] = watcher
-        scheduler.link_when(root_scope, lambda: _fill(counting_bytes) <= 0.5, watcher)
+        _watchers[uploading] = watcher
+        scheduler.link_when(root_scope, lambda: _fill(uploading) <= 0.5, watcher)
     return {watcher: BY_NAME}
 
 
-def _wait_for_room(name: str, *, counting_bytes: bool) -> Wait[None]:
-    return Wait((), nothing, after=partial(_until_half_empty, counting_bytes), name=name)
+def _wait_for_room(name: str, *, uploading: bool) -> Wait[None]:
+    return Wait((), nothing, after=partial(_until_half_empty, uploading), name=name)
 
 
 def hold_back(uploading: bool = False) -> None:
-    """Block while too many operations wait, or before an upload, too many uploaded bytes."""
-    if len(_pending) < settings.max_pending_ops and not uploading:
+    """Block while too many operations wait, or too many bytes wait for them."""
+    if len(_pending) < settings.max_pending_ops and load.retained < settings.max_pending_bytes:
+        _room.times = 1
         return
-    if _fill(uploading) < _room.times() or this_thread.queue or is_inside():
+    if not _room.is_full(uploading) or this_thread.queue or is_inside():
         return
     if runs_event_loop() or held_by_caller(blocking=True):
         return
     load.mark = next(ages)  # Others may go on pushing and ending work: that is not progress.
-    idle_patience = IDLE_PATIENCE_SECONDS if _room.times() == 1 else 0
-    while _fill(uploading) >= _room.times():
-        progress = load.progress
-        patience = BUSY_PATIENCE_SECONDS if scheduler.is_busy() else idle_patience
-        with suppress(TimeoutError):
-            _wait_for_room("backpressure", counting_bytes=uploading).block(patience)
+    progress, since = load.progress, time.monotonic()
+    while _room.is_full(uploading):
+        if load.progress != progress:
+            progress, since = load.progress, time.monotonic()
+        if scheduler.is_busy():
+            patience = BUSY_PATIENCE_SECONDS
+        else:
+            is_stuck_still = _room.times > 1 and _room.granted_at == progress
+            patience = 0 if is_stuck_still else IDLE_PATIENCE_SECONDS
+        if time.monotonic() - since >= patience and not _is_sure_to_move():
+            _room.grow(uploading)
             return
-        if load.progress == progress and not _is_sure_to_move():
-            _room.grow()
+        with suppress(TimeoutError):
+            _wait_for_room("backpressure", uploading=uploading).block(_LOOK_SECONDS)
 
 
 def _is_sure_to_move() -> bool:
@@ -102,5 +116,5 @@ async def throttle() -> None:
     """
     await Wait((), nothing, name="throttle").suspend()
     # Tasks wake together, and those that run first may take all the room.
-    while _fill(counting_bytes=True) >= 1 and not held_by_caller(blocking=False):
-        await _wait_for_room("throttle", counting_bytes=True).suspend()
+    while _fill(uploading=True) >= 1 and not held_by_caller(blocking=False):
+        await _wait_for_room("throttle", uploading=True).suspend()

@@ -17,7 +17,7 @@ from ndflow.engine._scope import open_scopes, root_scope
 from ndflow.engine._settings import checked, settings
 from ndflow.engine._site import describe
 from ndflow.engine._trace import tracing
-from ndflow.engine._waits import waits_for_all
+from ndflow.engine._waits import disown_turns, waits_for_all
 from ndflow.engine._workers import this_thread
 
 # At exit, how long a missing `done` is waited for, and how long before a slow exit is explained.
@@ -39,7 +39,7 @@ def configure(
 
     `workers` is the number of threads per device. The serial `engine` runs one operation at a
     time, oldest first. With `native=False`, NumPy's kernels do all the work. A caller is held
-    back beyond `max_pending_ops` operations, or `max_pending_bytes` of host data that they hold.
+    back beyond `max_pending_ops` operations, or `max_pending_bytes` of new data that they hold.
     """
     changes = checked(
         workers=workers,
@@ -107,6 +107,7 @@ def _exit() -> None:
         return
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     scheduler.closing = True
+    disown_turns()
     with _process_trace:
         for round in itertools.count(1):
             if _drain(0.1 if interrupted else _GRACE_SECONDS):

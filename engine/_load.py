@@ -18,7 +18,8 @@ class Load:
         self.clear()
 
     def clear(self) -> None:
-        self.uploaded = 0  # It holds back callers.
+        self.retained = 0  # It holds back callers.
+        self.blocked: set[Operation] = set()  # those that retain some, and were not ready at once
         self.parked = 0  # It holds back workers.
         # How many owned operations older than `mark` have ended.
         self.progress = 0
@@ -28,12 +29,22 @@ class Load:
         """Tell whether running this now would add to too many results computed early."""
         return self.parked > settings.max_pending_bytes and operation.is_early()
 
+    def begin(self, operation: Operation) -> None:
+        if operation.blockers:
+            self.blocked.add(operation)
+        self.retained += operation.retained
+
+    def release(self, operation: Operation) -> None:
+        self.retained -= operation.retained
+        operation.retained = 0
+        self.blocked.discard(operation)
+
     def end(self, operation: Operation) -> None:
         """Release what waited for an operation, and park its result if that came early."""
         parks = operation.size if operation.is_early() else 0
-        self.uploaded -= operation.uploaded
+        self.release(operation)
         self.parked += parks - operation.parked
-        operation.size = operation.uploaded = operation.parked = 0
+        operation.size = operation.parked = 0
         if parks:
             next(iter(operation.successors)).parked += parks
 

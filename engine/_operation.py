@@ -51,8 +51,8 @@ class Operation:
       A successful write ends the failures of the elements written.
     - An `asynchronous` function gets a `done` callback, and holds its accesses until it calls it.
       An asynchronous errand gets none, and holds them until it is withdrawn.
-    - `size` is the bytes that it will allocate. `uploaded` and `parked` are bytes that wait in
-      memory for it to run: host data, and results that were computed early.
+    - `size` is the bytes that it will allocate. `retained` and `parked` are bytes that wait in
+      memory for it to run: new data that was there before its push, and results that came after.
     """
 
     __slots__ = (
@@ -72,6 +72,7 @@ class Operation:
         "priority",
         "rank",
         "reads",
+        "retained",
         "role",
         "scope",
         "site",
@@ -79,7 +80,6 @@ class Operation:
         "sources",
         "state",
         "successors",
-        "uploaded",
         "writes",
     )
 
@@ -121,7 +121,7 @@ class Operation:
             self.rank = scope.rank
         self.state: int = NEW
         self.fate = UNAFFECTED
-        self.size = self.uploaded = self.parked = 0
+        self.size = self.retained = self.parked = 0
         self.blockers: dict[Operation, Edge] = {}
         self.successors: dict[Operation, None] = {}
         # What it waits for while it runs: its own waits, and its inner work.

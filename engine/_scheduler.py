@@ -23,6 +23,7 @@ from ndflow.engine._monitor import Monitor, lock
 from ndflow.engine._operation import (
     DROPPED,
     FINISHED,
+    FUNCTION,
     JOIN,
     KERNEL,
     NEW,
@@ -40,7 +41,7 @@ from ndflow.engine._scope import Scope, current_scope, root_scope
 from ndflow.engine._settings import settings
 from ndflow.engine._triage import Triage
 from ndflow.engine._variable import Progress, failure_in
-from ndflow.engine._workers import ReadyQueue
+from ndflow.engine._workers import ReadyQueue, Worker
 
 _UNTOUCHED, _TOUCHED = Progress.UNTOUCHED, Progress.TOUCHED
 
@@ -57,6 +58,10 @@ class Scheduler(Monitor[Operation]):
         # Calls that a higher layer holds back in order to fuse them, and its step that links them.
         self.held: list[Any] = []
         self.link_held: Callable[[], None] = lambda: None
+        # Called before a worker runs users' functions, and once it has no more to run. The second
+        # is part of a step, and so comes before any waiter wakes.
+        self.begin_functions: Callable[[Worker], None] = lambda worker: None
+        self.end_functions: Callable[[Worker], None] = lambda worker: None
         # Every operation starts with these context variables. Only enter it under the lock.
         self.context = Context()
         # Set at exit: operations that could go on for ever must stop.
@@ -98,7 +103,8 @@ class Scheduler(Monitor[Operation]):
             if operation.device not in self._queues and operation.device is not None:
                 self._queue_of(operation)
             operation.blockers = blockers
-            load.uploaded += operation.uploaded
+            if operation.retained:
+                load.begin(operation)
             operation.state = WAITING
         self.pending[operation] = None
         for blocker in operation.blockers:
@@ -150,7 +156,7 @@ class Scheduler(Monitor[Operation]):
         progress: Progress,
         queue: ReadyQueue | None = None,
     ) -> Operation | None:
-        """End an operation. A worker passes its `queue` to get the operation to run next."""
+        """End an operation. A worker passes its `queue` to get a successor to run next."""
         for access in operation.writes:
             variable = access.variable
             if (failure or variable.stains) and operation.role != SERVICE:
@@ -160,7 +166,7 @@ class Scheduler(Monitor[Operation]):
             access.variable.ledger.remove(operation)
         if operation.event:
             operation.event.finish(failure)
-        if operation.size or operation.uploaded or operation.parked:
+        if operation.size or operation.retained or operation.parked:
             had_parked = operation.parked
             load.end(operation)
             if had_parked and queue is not None:
@@ -189,14 +195,12 @@ class Scheduler(Monitor[Operation]):
             else:
                 self._make_ready(successor)
         operation.successors.clear()
-        if queue is None:
-            return None
-        if kept is not None:
+        if kept is not None and queue is not None:
             if queue.lets_pass(kept):
                 kept.state = RUNNING
                 return kept
             self._make_ready(kept)
-        return None if self.errands else queue.take()
+        return None
 
     def cancel(self, scope: Scope) -> None:
         self.triage.cancel(scope)
@@ -224,7 +228,7 @@ class Scheduler(Monitor[Operation]):
             operation.state = FINISHED
             operation.reads = operation.writes = ()
             operation.successors.clear()
-            operation.size = operation.uploaded = operation.parked = 0
+            operation.size = operation.retained = operation.parked = 0
             if operation.scope is not None:
                 for scope in operation.scope, *operation.scope.ancestors:
                     scope.operations.clear()
@@ -280,6 +284,27 @@ class Scheduler(Monitor[Operation]):
             failure = _cancellation(errand)
         self.retire(errand, failure, Progress.DROPPED if failure else _TOUCHED)
 
+    def _go_on(
+        self,
+        operation: Operation,
+        failure: Failure | None,
+        progress: Progress,
+        done: _Done | None,
+        worker: Worker,
+    ) -> Operation | None:
+        """End a worker's part in an operation, and return the one that it should run next."""
+        following = None
+        if done is None:
+            following = self.retire(operation, failure, progress, worker.queue)
+        else:
+            done.note(failure, is_call=False)
+        if following is None and not self.errands:  # Errands may take long, and come first.
+            following = worker.queue.take()
+        if worker.in_functions and (following is None or following.role == SERVICE):
+            worker.in_functions = False
+            self.end_functions(worker)
+        return following
+
     def _postpone(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         super()._postpone(step, arguments)
         self.allows_shortcut = False
@@ -295,8 +320,8 @@ class Scheduler(Monitor[Operation]):
             function()
             errand.function = None
 
-    def _execute(self, operation: Operation, queue: ReadyQueue) -> Operation | None:
-        """Run an operation on a worker of `queue`, and return the one that it should run next."""
+    def _execute(self, operation: Operation, worker: Worker) -> Operation | None:
+        """Run an operation on this worker, and return the one that it should run next."""
         if operation.event:
             operation.event.begin()
         failure = failure_in(operation.reads if operation.sources is None else operation.sources)
@@ -310,16 +335,13 @@ class Scheduler(Monitor[Operation]):
             if operation.asynchronous:
                 done = _Done(operation)
             # A context of its own: no mode leaks from one operation to the next.
-            failure = self.context.copy().run(_call, operation, done)
+            failure = self.context.copy().run(_call, operation, done, worker)
         operation.function = None
         if operation.event:
             operation.event.end()
-        if done is not None:
-            done.returned(failure)
-            return None
         if failure:
             _make_room_for_failure(operation)
-        return self.atomically(self.retire, operation, failure, progress, queue)
+        return self.atomically(self._go_on, operation, failure, progress, done, worker)
 
 
 def _unfinished(blockers: dict[Operation, Edge]) -> dict[Operation, Edge]:
@@ -335,12 +357,15 @@ def _make_room_for_failure(operation: Operation) -> None:
         operation.scope.nearest_open().unseen.report_excess()
 
 
-def _call(operation: Operation, done: _Done | None) -> Failure | None:
+def _call(operation: Operation, done: _Done | None, worker: Worker) -> Failure | None:
     current_operation.set(operation)
     if operation.scope is not root_scope and operation.scope is not None:
         current_scope.set(operation.scope)
     assert operation.function is not None
     try:
+        if operation.role == FUNCTION and not worker.in_functions:
+            worker.in_functions = True
+            scheduler.begin_functions(worker)
         if done is None:
             operation.function()
         else:
@@ -375,14 +400,10 @@ class _Done:
             raise RuntimeError(f"done() was called twice for operation '{operation.name}'")
         if error:
             _make_room_for_failure(operation)
-        scheduler.atomically(self._end, True, error)
+        scheduler.atomically(self.note, error, True)
 
-    def returned(self, failure: Failure | None) -> None:
-        if failure:
-            _make_room_for_failure(self._operation)
-        scheduler.atomically(self._end, False, failure)
-
-    def _end(self, is_call: bool, failure: Failure | None) -> None:
+    def note(self, failure: Failure | None, is_call: bool) -> None:
+        """The step for a call of `done`, or for the function's return."""
         if is_call:
             self._calls.append(failure)
         else:

@@ -42,7 +42,7 @@ class Triage:
     def __init__(self, make_ready: Callable[[Operation], None]) -> None:
         self._make_ready = make_ready
         self.undecided: dict[Operation, None] = {}
-        # The undecided ones that were pushed after the cancellation, with their uploaded bytes.
+        # The undecided ones that were pushed after the cancellation, with the bytes they retain.
         self._late: dict[Operation, int] = {}
         self._late_bytes = 0
 
@@ -53,8 +53,8 @@ class Triage:
     def admit(self, operation: Operation) -> None:
         """Judge a new operation. Nothing holds back a block that goes on, so old work must go."""
         if operation not in self._late:
-            self._late_bytes += operation.uploaded
-            self._late[operation] = operation.uploaded
+            self._late_bytes += operation.retained
+            self._late[operation] = operation.retained
         self._judge([operation])
         while len(self._late) > _LEAST_KEPT and (
             len(self._late) > settings.max_pending_ops
@@ -77,8 +77,7 @@ class Triage:
         for operation in operations:
             self.undecided[operation] = None
             operation.fate = UNDECIDED
-            load.uploaded -= operation.uploaded  # It must hold back nobody else.
-            operation.uploaded = 0
+            load.release(operation)  # It must hold back nobody else.
             if operation.state == READY:
                 operation.state = WAITING  # Its queue skips it.
         self._settle(list(filter(_must_run, operations)), _waiting_for(operations))

@@ -11,7 +11,9 @@ Invariants:
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Generic, TypeVar
@@ -39,9 +41,23 @@ Result = TypeVar("Result")
 # Returns further operations to wait for, and why. It is called under the lock.
 After = Callable[[], Mapping[Operation, Edge]]
 
+_NAP_SECONDS = 0.1
+
 
 def nothing() -> None:
     """The action of a wait, or the function of an operation, that only waits."""
+
+
+def _acquire(alarm: threading.Lock, seconds: float) -> bool:
+    """A signal that comes just as a thread blocks does not wake it, so the main thread naps."""
+    is_main = threading.get_ident() == threading.main_thread().ident
+    nap = _NAP_SECONDS if is_main else threading.TIMEOUT_MAX
+    deadline = time.monotonic() + min(seconds, threading.TIMEOUT_MAX)
+    while not alarm.acquire(timeout=min(seconds, nap)):
+        seconds = deadline - time.monotonic()
+        if seconds <= 0:
+            return False
+    return True
 
 
 class _Turns(threading.local):
@@ -59,7 +75,12 @@ def held_by_caller(*, blocking: bool) -> list[Operation]:
     if _turns.tasks:
         mine = (None, current_task())
         held += [turn for turn, task in _turns.tasks.copy().items() if blocking or task in mine]
-    return held
+    return [operation for operation in held if operation.is_live()] if held else held
+
+
+def disown_turns() -> None:
+    """For a thread that is exiting, and so will never end the turns that it holds."""
+    _turns.tasks.clear()
 
 
 class Wait(Generic[Result]):
@@ -91,7 +112,6 @@ class Wait(Generic[Result]):
         """Wait on this thread."""
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or 0 seconds or more, got {timeout!r}")
-        seconds = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         alarm = threading.Lock()
         alarm.acquire()
         try:
@@ -99,7 +119,7 @@ class Wait(Generic[Result]):
             if not alarm.acquire(blocking=False):
                 queue = this_thread.queue
                 with queue.stand_aside() if queue else nullcontext():
-                    if not alarm.acquire(timeout=seconds):
+                    if not _acquire(alarm, math.inf if timeout is None else timeout):
                         raise TimeoutError(f"not ready after {timeout} s; the work goes on")
         except BaseException:
             self._withdraw()

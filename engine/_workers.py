@@ -30,6 +30,16 @@ _MOST_PASSES = 32
 _Entry = tuple[int, int, int, Operation]
 
 
+class Worker:
+    """What the scheduler needs to know of the thread that runs an operation."""
+
+    __slots__ = ("in_functions", "queue")
+
+    def __init__(self, queue: ReadyQueue) -> None:
+        self.queue = queue
+        self.in_functions = False
+
+
 class _ThisThread(threading.local):
     queue: ReadyQueue | None = None
 
@@ -44,7 +54,7 @@ class ReadyQueue:
     """
 
     def __init__(
-        self, device: Hashable, execute: Callable[[Operation, ReadyQueue], Operation | None]
+        self, device: Hashable, execute: Callable[[Operation, Worker], Operation | None]
     ) -> None:
         self.device = device
         self._execute = execute
@@ -135,6 +145,7 @@ class ReadyQueue:
 
     def _work(self) -> None:
         this_thread.queue = self
+        worker = Worker(self)
         alarm = threading.Lock()
         alarm.acquire()
         stalled = False
@@ -157,4 +168,4 @@ class ReadyQueue:
                 lock.release()
             stalled = operation is None and not alarm.acquire(timeout=patience)
             while operation is not None:
-                operation = self._execute(operation, self)
+                operation = self._execute(operation, worker)

@@ -17,7 +17,7 @@ from ndflow.ops.families.indexing import ASSIGN, Fit
 from ndflow.ops.families.ordering import STACK
 from ndflow.ops.shapes import as_integer
 from ndflow.ops.values import Type, Value
-from ndflow.ops.view import View
+from ndflow.ops.view import View, quietly
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, DType
 
@@ -86,9 +86,8 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
     )
     if host.size > UNPOOLED_ELEMENTS:
         hold_back(uploading=True)
-        view.chunk.uploaded = host.size * view.dtype.itemsize
-    with np.errstate(all="ignore"):
-        convert_into(host, out=view.buffer_to_overwrite())
+        view.chunk.uncharged = host.size * view.dtype.itemsize
+    quietly(convert_into, host, out=view.buffer_to_overwrite())
     return view
 
 

@@ -17,7 +17,7 @@ from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.shapes import Shape, compatible, size_of
 from ndflow.ops.view import Part, Select, View, creations_of, reads_of
 from ndflow.storage.device import empty_cache
-from ndflow.storage.pool import Buffer
+from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
 
 # Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
 # variable, and entering a ready-made context costs a twentieth of `np.errstate`.
@@ -132,11 +132,15 @@ def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> 
 
 
 def charge(operation: Operation, inputs: Iterable[View], outputs: Iterable[View] = ()) -> Operation:
-    """Note on an operation the host data that it keeps waiting, and the bytes that it adds."""
+    """Note on an operation the new data that it keeps waiting, and the bytes that it adds."""
     for view in inputs:
-        if view.chunk.uploaded:
-            operation.uploaded += view.chunk.uploaded
-            view.chunk.uploaded = 0
+        if view.chunk.uncharged:
+            if view.chunk.buffer is not None:
+                operation.retained += view.chunk.uncharged
+            view.chunk.uncharged = 0
     for view in outputs:
-        operation.size += (size_of(view.shape) or 0) * view.dtype.itemsize
+        elements = size_of(view.shape) or 0
+        operation.size += elements * view.dtype.itemsize
+        if elements > UNPOOLED_ELEMENTS:
+            view.chunk.uncharged = elements * view.dtype.itemsize
     return operation

@@ -40,8 +40,8 @@ class TrackedChunk(Chunk):
     shape_variable: Variable | None = None
     # The write to this chunk that is being held back for fusion.
     held: Held | None = None
-    # Bytes of host data that no queued operation has been charged for yet.
-    uploaded = 0
+    # Its bytes, until the first operation that uses it has been pushed.
+    uncharged = 0
 
     def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
         super().__init__(device, dtype, shape)
@@ -232,6 +232,14 @@ def creations_of(views: Sequence[View]) -> list[Access]:
     return [*views, *shapes]
 
 
+def quietly(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Call NumPy with no floating-point warnings.
+
+    Not `np.errstate`, which sets a context variable: in a finalizer, that can crash Python 3.11.
+    """
+    return scheduler.context.copy().run(function, *arguments, **named)
+
+
 def constant(value: Any, dtype: DType | None, device: Device) -> View:
     """Return a number as a 0-d array. Like any op, it overflows to infinity without a warning."""
-    return View.of(scheduler.context.copy().run(np.array, value, dtype), device)
+    return View.of(quietly(np.array, value, dtype), device)

@@ -69,8 +69,11 @@ def _matmul(left: Buffer, right: Buffer, *, out: Buffer) -> None:
             while True:
                 np.matmul(*pieces.popleft())
 
-    with blas.single_threaded():
+    try:
+        blas.limit(work)
         run_together(work, len(pieces))
+    finally:
+        blas.unlimit(work)
 
 
 MATMUL = Op(

@@ -154,3 +154,36 @@ def test_a_task_that_outlives_its_operation_may_drain():
         return await asyncio.wrap_future(futures[0])
 
     assert asyncio.run(main()) == "drained"
+
+
+async def test_a_cancelled_waiter_leaves_the_others_their_value(gate):
+    x, results = gate.hold([4.0]), []
+
+    async def wait(timeout):
+        with timeout:
+            results.append((await x).item())
+
+    timeouts = [trio.CancelScope() for _ in range(3)]
+    async with trio.open_nursery() as nursery:
+        for timeout in timeouts:
+            nursery.start_soon(wait, timeout)
+        await trio.testing.wait_all_tasks_blocked()
+        timeouts[1].cancel()
+        await trio.testing.wait_all_tasks_blocked()
+        gate.open()
+    assert results == [4, 4]
+
+
+def test_a_closed_event_loop_leaves_the_others_their_value(gate):
+    x = gate.hold([4.0])
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)
+    abandoned = loop.create_task(x.ready())
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+
+    async def main():
+        asyncio.get_running_loop().call_soon(gate.open)
+        return await asyncio.wait_for(x, DEADLINE)
+
+    assert (asyncio.run(main()).item(), abandoned.done()) == (4, False)

@@ -1,10 +1,16 @@
+import asyncio
+import itertools
 import threading
 
 import numpy as np
 import pytest
+import trio
+import trio.testing
 
 import ndflow as nd
 from ndflow.engine import Var
+from ndflow.engine._operation import KERNEL, Operation
+from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import root_scope
 from tests.helpers import DEADLINE, Gate, occupy_worker
 
@@ -39,6 +45,19 @@ def test_uploads_do_not_pile_up(monkeypatch):
             w = (w @ nd.array(host)) * 0
         w.wait_to_read()
         assert nd.memory_stats().peak <= 10 * host.nbytes
+
+
+def test_results_that_are_ready_before_their_use_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", 30)
+    nd.configure(workers=2, engine="threaded", max_pending_bytes=2**20)
+    with nd.cpu(15):
+        w = nd.ones((256, 256))
+        for _ in range(100):
+            batch = nd.ones((256, 256))
+            batch.wait_to_read(DEADLINE)
+            w = (w @ w @ w @ batch) * 0
+        w.wait_to_read(DEADLINE)
+        assert nd.memory_stats().peak <= 12 * 2**19
 
 
 def test_spare_workers_do_not_compute_far_ahead(monkeypatch):
@@ -84,3 +103,108 @@ def test_other_threads_work_does_not_keep_a_stuck_queue_shut(gate):
         nd.push(lambda: None, writes=[variable])
     pushed.set()
     assert len(root_scope.operations) >= 9
+
+
+@pytest.mark.parametrize("rounds", [300, 3000])
+def test_the_default_limits_bound_the_peak(rounds):
+    host = np.ones((500, 500), np.float32)
+    with nd.cpu(rounds):
+        w = nd.ones((500, 500), np.float32)
+        for _ in range(rounds):
+            w = (w[:8] @ nd.array(host)) * 0
+        w.wait_to_read(DEADLINE)
+        assert nd.memory_stats().peak <= 140 << 20
+    nd.empty_cache()
+
+
+def test_a_long_kernel_gives_no_more_room(monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", 0)
+    nd.configure(max_pending_ops=4)
+    looks, started, enough_looks = itertools.count(), threading.Event(), threading.Event()
+    is_busy = scheduler.is_busy
+    monkeypatch.setattr(
+        scheduler, "is_busy", lambda: (next(looks) == 20 and enough_looks.set()) or is_busy()
+    )
+    variable, counts = Var(), []
+
+    def kernel():
+        started.set()
+        enough_looks.wait(DEADLINE)
+        counts.append(len(root_scope.operations))
+
+    writes = [variable._variable]
+    scheduler.push(Operation("kernel", ("", 0), nd.cpu(), kernel, writes=writes, role=KERNEL))
+    assert started.wait(DEADLINE)
+    for _ in range(30):
+        nd.push(lambda: None, writes=[variable])
+    assert counts == [4]
+
+
+async def test_an_event_loop_is_never_blocked_but_may_throttle(gate, monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.IDLE_PATIENCE_SECONDS", 4 * DEADLINE)
+    nd.configure(max_pending_ops=10)
+    with trio.testing.assert_checkpoints():
+        await nd.throttle()
+    variable, passed = gate.hold(Var()), []
+    for _ in range(30):
+        nd.push(lambda: None, writes=[variable])
+
+    async def request():
+        await nd.throttle()
+        passed.append(len(root_scope.operations))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(request)
+        await trio.testing.wait_all_tasks_blocked()
+        assert passed == []
+        gate.open()
+    assert passed[0] < 10
+
+
+async def test_throttle_counts_bytes(gate):
+    nd.configure(max_pending_bytes=10_000)
+    gate.hold([1.0]) + nd.array(np.ones(2000))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(nd.throttle)
+        await trio.testing.wait_all_tasks_blocked()
+        assert len(nursery.child_tasks) == 1
+        gate.open()
+
+
+def test_throttle_bounds_many_tasks_that_wake_together():
+    nd.configure(max_pending_ops=20)
+    variable, counts = Var(), []
+
+    async def request():
+        await nd.throttle()
+        for _ in range(5):
+            nd.push(lambda: None, writes=[variable])
+        counts.append(len(root_scope.operations))
+
+    async def main():
+        await asyncio.wait_for(asyncio.gather(*(request() for _ in range(300))), DEADLINE)
+
+    asyncio.run(main())
+    assert len(counts) == 300
+    assert max(counts) < 25
+
+
+def test_a_worker_is_never_held_back(monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", 4 * DEADLINE)
+    nd.configure(max_pending_ops=2, workers=1)
+    variable, log = Var(), []
+    nd.push(lambda: [nd.push(lambda: log.append(1)) for _ in range(20)], writes=[variable])
+    variable.wait_to_read(DEADLINE)
+    nd.waitall()
+    assert len(log) == 20
+
+
+def test_a_stuck_queue_is_seen_through_work_that_does_move(gate, monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", 4 * DEADLINE)
+    nd.configure(max_pending_ops=8)
+    a = nd.zeros((30, 3))
+    gate.hold_reading(a)
+    for row in range(30):
+        a[row] += nd.sort(nd.ones(10_000))[:3]  # Only the write is stuck.
+    gate.open()
+    assert a.sum().item() == 90

@@ -1,10 +1,16 @@
 """Import, exit and fork, each in a process of its own."""
 
+import multiprocessing
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
 from tests.helpers import run_python
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def test_import_starts_no_thread_and_loads_nothing_heavy():
@@ -50,7 +56,7 @@ def test_ctrl_c_ends_a_wait_and_then_the_process():
     assert result.returncode != 0
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_forked_child_keeps_ready_arrays_and_draws_its_own_numbers():
     source = """
         import os, queue
@@ -99,7 +105,7 @@ def test_a_loop_that_starts_late_in_the_exit_still_runs():
     assert (result.stdout, result.stderr) == ("[3.]\n", "")
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_fork_while_the_compiler_loads_leaves_it_usable():
     result = run_python(
         """
@@ -117,3 +123,153 @@ def test_a_fork_while_the_compiler_loads_leaves_it_usable():
         env=os.environ | {"NDFLOW_NATIVE": "1"},
     )
     assert result.stdout == "3.0\n"
+
+
+def test_ctrl_c_does_not_wait_for_a_running_function():
+    result = run_python("""
+        import os, signal, threading
+        from ndflow.engine._scheduler import scheduler
+        release, x = threading.Event(), nd.zeros(1)
+
+        def slow(buffer):
+            while not any(other.name == "read" for other in list(scheduler.pending)):
+                pass
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            buffer += release.wait(30)
+
+        try:
+            with nd.scope():
+                nd.push(slow, writes=[x])
+                x.wait_to_read()
+        except KeyboardInterrupt:
+            release.set()
+        print(x + 1)
+    """)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "[2.]\n", "")
+
+
+def test_exit_reports_the_failures_of_a_scope_that_was_never_left():
+    result = run_python("""
+        nd.scope().__enter__()
+        nd.push(lambda: {}["lost"])
+    """)
+    assert (result.returncode, result.stderr.count("KeyError: 'lost'")) == (0, 1)
+
+
+def test_exit_names_an_access_that_was_never_left():
+    result = run_python("""
+        x = nd.zeros(1)
+        turn = nd.access(writes=[x])
+        turn.__enter__()
+        x += 1
+    """)
+    assert result.returncode == 0
+    assert "at exit, this had not ended: operation 'access'" in result.stderr
+
+
+def test_a_worker_outlives_a_closed_stderr():
+    result = run_python("""
+        import sys
+        sys.stderr.close()
+        for _ in range(1100):
+            nd.push(lambda: 1 / 0, writes=[last := nd.engine.Var()])
+        print(nd.sort(nd.ones(10_000)).sum())
+    """)
+    assert result.stdout == "10000.0\n"
+
+
+@needs_fork
+def test_threads_may_fork_while_others_compute():
+    result = run_python("""
+        import os, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about threads
+        statuses = []
+
+        def forker():
+            for _ in range(15):
+                ready = nd.ones((300, 300)) * 2
+                ready.wait_to_read()
+                busy = nd.tanh(ready @ ready) + 1
+                if (child := os.fork()) == 0:
+                    try:
+                        right = busy.max().item() == 2
+                    except nd.Cancelled:
+                        right = True
+                    os._exit(0 if right and (ready @ ready + 1).max().item() == 1201 else 1)
+                statuses.append(os.waitpid(child, 0)[1])
+
+        threads = [threading.Thread(target=forker) for _ in range(3)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        print(statuses.count(0))
+    """)
+    assert (result.stdout, result.stderr) == ("45\n", "")
+
+
+@needs_fork
+def test_a_child_may_leave_the_scope_and_the_turn_that_it_was_forked_in():
+    result = run_python("""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x = nd.ones(2)
+        with nd.scope(), nd.access(reads=[x]):
+            x += 1
+            child = os.fork()
+        if child:
+            os.wait()
+        else:
+            x.clear_error()
+        print(x * 2, flush=True)
+    """)
+    assert (result.stdout, result.stderr) == ("[2. 2.]\n[4. 4.]\n", "")
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_multiprocessing_passes_arrays_and_finishes_each_childs_work(method, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        textwrap.dedent("""
+        import multiprocessing, sys, time
+        import ndflow as nd
+
+        def double(x):
+            return x * 2
+
+        def leave_work_behind():
+            nd.push(lambda: (time.sleep(0.2), print("finished", flush=True)))
+            nd.push(lambda: {}["unread"])
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(sys.argv[1])
+            rows = [nd.full(100_000, i, device=nd.cpu(1)) + 1 for i in range(4)]
+            with context.Pool(2) as pool:
+                results = pool.map(double, rows)
+            print([int(x.max()) for x in results], results[0].device, flush=True)
+            child = context.Process(target=leave_work_behind)
+            child.start()
+            child.join()
+            print(child.exitcode)
+    """)
+    )
+    command = [sys.executable, script, method]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.stdout == "[2, 4, 6, 8] cpu(1)\nfinished\n0\n"
+    assert result.stderr.count("KeyError: 'unread'") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_running_out_of_memory_fails_one_result_and_empties_the_pool_first():
+    result = run_python("""
+        import resource
+        nd.configure(workers=1, native=False)
+        x = nd.ones(2**24, nd.int8)
+        nd.ones(2**28, nd.int8).wait_to_read()  # It stays in the pool.
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, -1))
+        for result in nd.argsort(x), nd.ones(2**30), nd.ones(2**62), x + 1:
+            try:
+                print(result[-1:].shape, result[-1:].wait_to_read())
+            except MemoryError:
+                print("MemoryError")
+    """)
+    assert result.stdout.splitlines() == ["(1,) None", *["MemoryError"] * 2, "(1,) None"]

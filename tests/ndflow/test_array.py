@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, LARGE, assert_same, occupy_worker
+from tests.helpers import DEADLINE, LARGE, assert_same, fail, occupy_worker
 
 
 def test_host_data_is_copied_on_the_way_in_and_out(gate):
@@ -126,6 +126,21 @@ def test_copies_and_pickles_are_independent():
     copies = [copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x))]
     x += 1
     assert_same(copies, [np.arange(3)] * 3)
+
+
+def test_a_pickle_holds_the_values_and_names_only_public_things():
+    x = nd.arange(6, dtype=nd.int8, device=nd.cpu(1)).reshape(2, 3)
+    data = pickle.dumps([x.T[x[0] > 0], x.sum()])
+    assert b"ndflow." not in data
+    kept, total = pickle.loads(data)
+    assert_same(kept, np.array([[1, 4], [2, 5]], np.int8))
+    best = total
+    total += 1
+    assert (best.item(), total.device) == (15, nd.cpu(1))
+    with pytest.raises(KeyError):
+        pickle.dumps(fail([1.0]))
+    with pytest.raises(TypeError, match="Var cannot be pickled"):
+        pickle.dumps(nd.engine.Var())
 
 
 def test_numpy_does_what_ndflow_lacks():

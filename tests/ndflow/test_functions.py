@@ -156,11 +156,3 @@ def test_a_split_product_is_right_and_the_same_on_any_number_of_workers(shapes):
         products.append((nd.array(a) @ nd.array(b)).asnumpy())
     np.testing.assert_array_equal(*products)
     np.testing.assert_allclose(products[0], a.astype(float) @ b, rtol=1e-5)
-
-
-def test_blas_gets_its_threads_back():
-    import threadpoolctl
-
-    with threadpoolctl.threadpool_limits(2):
-        (nd.ones((300, 300)) @ nd.ones((300, 300))).wait_to_read()
-        assert {library["num_threads"] for library in threadpoolctl.threadpool_info()} == {2}

@@ -92,7 +92,7 @@ def test_disjoint_tiles_do_not_wait_for_each_other(gate):
     assert not a[1].is_ready()
 
 
-def test_order_holds_beyond_the_limit_on_regions(gate):
+def test_order_holds_among_many_regions(gate):
     a, one, snapshots = nd.zeros(600), gate.hold(1.0), []
     for i in range(600):
         a[i] = one * i

@@ -1,6 +1,7 @@
 """Generated code against NumPy, and against exact arithmetic."""
 
 import itertools
+import threading
 
 import mpmath
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import ndflow as nd
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.native import cache, kernel
-from tests.helpers import LARGE, assert_same
+from tests.helpers import DEADLINE, LARGE, assert_same
 
 APPROXIMATE = ["exp", "log", "tanh"]
 EXACT = [ufunc for ufunc, op in UFUNCS.items() if op.lanes and op.name not in APPROXIMATE]
@@ -165,3 +166,20 @@ def test_the_cache_is_bounded_and_ignores_sizes_and_scalars(monkeypatch):
     for ufunc in np.negative, np.sqrt, np.floor:
         assert_same(ufunc(nd.array(np.ones(LARGE))), ufunc(np.ones(LARGE)))
     assert len(cache._kernels) == 2
+
+
+def test_four_threads_may_need_one_new_kernel_at_once():
+    nd.configure(workers=4, engine="threaded", native=True)
+    together, results = threading.Barrier(4), []
+
+    def first_call(number):
+        x = nd.array(np.full(LARGE, number, np.int16))
+        together.wait(DEADLINE)
+        results.append(((x ^ 5) * x - 9).max().item())
+
+    threads = [threading.Thread(target=first_call, args=[number]) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(DEADLINE)
+    assert sorted(results) == sorted((number ^ 5) * number - 9 for number in range(4))

@@ -43,7 +43,7 @@ def test_it_runs_beside_a_users_own_engine_module(tmp_path, package):
     (packages,) = environment.glob("lib/*/site-packages")
     options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", packages]
     run(*PIP, "install", *options, package(source), folder=tmp_path)
-    assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"ndflow"}
+    assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"bin", "ndflow"}
     # The dependencies are borrowed, so that no package index is needed.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
