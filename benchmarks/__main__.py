@@ -12,8 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks import comparisons
 from benchmarks.libraries import LIBRARIES
 from benchmarks.workloads import WORKLOADS
+
+NAMES = [*WORKLOADS, *comparisons.COMPARISONS]
 
 # By workload and library, the figures of each round.
 Figures = dict[tuple[str, str], list[dict[str, Any]]]
@@ -21,12 +24,12 @@ Figures = dict[tuple[str, str], list[dict[str, Any]]]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; default all")
     parser.add_argument("--rounds", type=int, default=3, help="processes per figure (default 3)")
     parser.add_argument("--mxnet-python", default=sys.executable, help="a Python that has MXNet")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workload {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
+    if unknown := set(arguments.workloads) - set(NAMES):
+        parser.error(f"unknown workload {unknown.pop()}; choose from {', '.join(NAMES)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     return arguments
@@ -61,29 +64,41 @@ def verdict(figures: Figures, name: str) -> list[str]:
     return [f"{ratio:.2f} of {rival}", f"{workload.target:g}: {met}"]
 
 
-def print_table(figures: Figures, names: list[str], key: str) -> None:
+def table(figures: Figures, names: list[str], key: str) -> list[list[str]]:
     extras = ["Ratio", "Target"] if key == "steady" else []
     header = [f"{key.capitalize()} call, ms", *LIBRARIES, *extras]
-    rows = [header, ["---"] * len(header)]
+    rows = [header]
     for name in names:
         times = [median(figures, name, library, key) for library in LIBRARIES]
         cells = ["" if time is None else f"{time:.1f}" for time in times]
         rows.append([f"`{name}`", *cells, *(verdict(figures, name) if extras else [])])
-    print("", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+    return rows
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def print_table(rows: list[list[str]]) -> None:
+    ruled = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    print("", *(f"| {' | '.join(row)} |" for row in ruled), sep="\n", flush=True)
+
+
+def time_workloads(names: list[str], arguments: argparse.Namespace) -> None:
     pythons = {**dict.fromkeys(LIBRARIES, sys.executable), "mxnet": arguments.mxnet_python}
     if subprocess.run([pythons["mxnet"], "-c", "import mxnet"], capture_output=True).returncode:
         print("MXNet does not import, so it is left out", file=sys.stderr)
         del pythons["mxnet"]
-    names = arguments.workloads or list(WORKLOADS)
     figures = collect(names, arguments.rounds, pythons)
-    print_table(figures, names, "steady")
-    print_table(figures, names, "first")
+    print_table(table(figures, names, "steady"))
+    print_table(table(figures, names, "first"))
     versions = {library: rounds[0]["version"] for (_, library), rounds in figures.items()}
     print("\n" + ", ".join(f"{library} {version}" for library, version in versions.items()))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    chosen = arguments.workloads or NAMES
+    if names := [name for name in chosen if name in WORKLOADS]:
+        time_workloads(names, arguments)
+    if names := [name for name in chosen if name not in WORKLOADS]:
+        print_table(comparisons.table(names, arguments.rounds))
 
 
 if __name__ == "__main__":

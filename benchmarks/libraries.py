@@ -45,9 +45,20 @@ class Library:
     def sort(self, array: Any) -> Any:
         return self.module.sort(array)
 
+    def iterate(self, step: Callable[[Any], Any], state: Any, count: int) -> Any:
+        for _ in range(count):
+            state = step(state)
+        return state
+
 
 class Ndflow(Library):
     package = "ndflow"
+
+    def iterate(self, step: Callable[[Any], Any], state: Any, count: int) -> Any:
+        _, (state, _) = self.module.while_loop(
+            lambda state, i: i < count, lambda state, i: (None, (step(state), i + 1)), (state, 0)
+        )
+        return state
 
     def wait(self, results: list[Any]) -> list[Any]:
         for result in results:

@@ -59,6 +59,10 @@ def independent(library: Library, *arrays: Any) -> list[Any]:
     return [library.sort(array) for array in arrays]
 
 
+def small_loop(library: Library, z: Any, y: Any) -> list[Any]:
+    return [library.iterate(lambda z: z * 0.5 + y, z, 5000)]
+
+
 WORKLOADS = {
     "small_ops": Workload(small_ops, [(16,)] * 2, 1.0, ("torch",), jit=False),
     "chain": Workload(chain, [(2**23,)] * 3, 0.5, ("jax",)),

@@ -55,10 +55,12 @@ def _fill(uploading: bool) -> float:
     """Return how full the engine is, where 1 is full."""
     operations = (len(_pending) - len(scheduler.triage.undecided)) / settings.max_pending_ops
     memory = load.retained / settings.max_pending_bytes
-    if not uploading:
-        # The program may be keeping those arrays anyway, so it is held back only by a backlog.
-        memory = min(memory, len(load.blocked) / (settings.workers_per_queue + 1))
-    return max(operations, memory)
+    if memory <= operations:
+        return operations
+    if uploading:
+        return memory
+    # The program may be keeping those arrays anyway, so it is held back only by a backlog.
+    return max(operations, min(memory, len(load.blocked) / (settings.workers_per_queue + 1)))
 
 
 def _until_half_empty(uploading: bool) -> dict[Operation, Edge]:

@@ -25,7 +25,8 @@ Arguments = TypeVarTuple("Arguments")
 Errand = TypeVar("Errand")
 Result = TypeVar("Result")
 
-_MOST_YIELDS = 8 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
+HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
+_MOST_YIELDS = 8 if HAS_GIL else 0
 
 lock = threading.RLock()
 # Tells whether the caller has interrupted its own thread in the middle of the engine's work.

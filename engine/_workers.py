@@ -14,17 +14,19 @@ import _thread
 import heapq
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from ndflow.engine._load import STALL_SECONDS, load
-from ndflow.engine._monitor import acquire_contended, lock, run_as_daemon
+from ndflow.engine._monitor import HAS_GIL, acquire_contended, lock, run_as_daemon
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
 
 # How often in a row the head of the queue may be passed, so that an endless chain starves nobody.
 _MOST_PASSES = 32
+_PAUSE_EVERY_SECONDS = 0.0005
 
 
 _Entry = tuple[int, int, int, Operation]
@@ -42,9 +44,17 @@ class Worker:
 
 class _ThisThread(threading.local):
     queue: ReadyQueue | None = None
+    next_pause = 0.0
 
 
 this_thread = _ThisThread()
+
+
+def share_the_gil() -> None:
+    """Call this often in a long run of Python, or an event loop waits 5 ms each time it wakes."""
+    if HAS_GIL and time.perf_counter() > this_thread.next_pause:
+        time.sleep(0)
+        this_thread.next_pause = time.perf_counter() + _PAUSE_EVERY_SECONDS
 
 
 class ReadyQueue:

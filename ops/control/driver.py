@@ -27,6 +27,7 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope, current_scope
 from ndflow.engine._site import describe
 from ndflow.engine._variable import Access, Progress, failure_in
+from ndflow.engine._workers import share_the_gil
 from ndflow.ops import eager, tasks
 from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.families.numbers import CONVERT_NUMBER
@@ -158,8 +159,8 @@ class Driver:
         """End a step: let other work in, keep from running far ahead, and stop if need be."""
         scheduler.release_held()
         self._stop_if_need_be()
-        now = time.perf_counter()
-        if now > self._turn_ends:
+        share_the_gil()
+        if time.perf_counter() > self._turn_ends:
             self._scope.rank = next(ages)  # Behind all that has been pushed meanwhile.
             yield self._until_pending(most_pending)
             self._turn_ends = time.perf_counter() + _TURN_SECONDS

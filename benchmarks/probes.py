@@ -1,0 +1,210 @@
+"""Measures one figure of the engine or of a peer, in a process of its own, and prints it.
+
+Usage: python -m benchmarks.probes PROBE [ARGUMENT ...], with the arguments in JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import trio
+from threadpoolctl import threadpool_limits
+
+import ndflow as nd
+from benchmarks import workloads
+from benchmarks.libraries import LIBRARIES
+from examples import cholesky
+
+LEAST_SECONDS = 2
+MATRIX_ROWS, TILE_ROWS = 4096, 512
+TICK_SECONDS, TICKS = 0.001, 1000
+
+
+def best_seconds(
+    run: Callable[..., object], prepare: Callable[[], tuple[Any, ...]] = tuple
+) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < LEAST_SECONDS:
+        arguments = prepare()
+        start = time.perf_counter()
+        run(*arguments)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def nothing(*arguments: object) -> None:
+    pass
+
+
+def ndflow_cholesky(workers: int | None) -> float:
+    """Milliseconds."""
+    nd.configure(workers=workers)
+    host = cholesky.positive_definite(MATRIX_ROWS, np.float32)
+
+    def run(matrix: nd.NDArray) -> nd.NDArray:
+        cholesky.cholesky(matrix, TILE_ROWS)
+        matrix.wait_to_read()
+        return matrix
+
+    check_factor(run(nd.array(host)).asnumpy(), host)
+    return 1000 * best_seconds(run, lambda: (nd.array(host),))
+
+
+def dask_cholesky() -> float:
+    """Milliseconds. It has the same kernels on the same views, also in place."""
+    import dask
+
+    host = cholesky.positive_definite(MATRIX_ROWS, np.float32)
+    starts = range(0, MATRIX_ROWS, TILE_ROWS)
+
+    @dask.delayed
+    def task(kernel: Callable[..., None], *tiles: Any) -> Any:
+        kernel(*tiles)
+        return tiles[-1]
+
+    def run(matrix: Any) -> Any:
+        tile = {
+            (i, j): matrix[i : i + TILE_ROWS, j : j + TILE_ROWS] for i in starts for j in starts
+        }
+        for k in starts:
+            later = range(k + TILE_ROWS, MATRIX_ROWS, TILE_ROWS)
+            tile[k, k] = task(cholesky.factor, tile[k, k])
+            for i in later:
+                tile[i, k] = task(cholesky.solve, tile[k, k], tile[i, k])
+                tile[k, i] = task(lambda above: above.fill(0), tile[k, i])
+            for j in later:
+                for i in range(j, MATRIX_ROWS, TILE_ROWS):
+                    tile[i, j] = task(cholesky.update, tile[i, k], tile[j, k], tile[i, j])
+        dask.compute(*tile.values(), scheduler="threads")
+        return matrix
+
+    with threadpool_limits(1):  # as Dask advises
+        check_factor(run(host.copy()), host)
+        return 1000 * best_seconds(run, lambda: (host.copy(),))
+
+
+def check_factor(factor: Any, host: Any) -> None:
+    np.testing.assert_allclose(factor, np.linalg.cholesky(host), rtol=1e-4, atol=1e-5)
+
+
+def ndflow_push(shape: str, count: int) -> float:
+    """Microseconds to push and run one function."""
+
+    def run() -> None:
+        source = nd.engine.Var()
+        nd.push(nothing, writes=[source])
+        for _ in range(count - 1):
+            if shape == "chain":
+                nd.push(nothing, writes=[source])
+            else:
+                nd.push(nothing, reads=[source])
+        nd.waitall()
+
+    return 1e6 * best_seconds(run) / count
+
+
+def dask_push(shape: str, count: int) -> float:
+    """Microseconds to declare and run one delayed call."""
+    import dask
+
+    task = dask.delayed(nothing)
+
+    def run() -> None:
+        tasks = [task()]
+        for _ in range(count - 1):
+            tasks.append(task(tasks[-1 if shape == "chain" else 0]))
+        dask.compute(*tasks[-1 if shape == "chain" else 0 :], scheduler="threads")
+
+    return 1e6 * best_seconds(run) / count
+
+
+def backlog(count: int, figure: str) -> float:
+    """Microseconds or bytes per operation, when all wait on distinct rows of one array."""
+    nd.configure(max_pending_ops=2 * count)
+    table, opened = nd.zeros((count, 2)), threading.Event()
+    nd.push(lambda table: opened.wait(), writes=[table])
+    memory, start = _peak_bytes(), time.perf_counter()
+    for row in range(count):
+        nd.push(lambda cells: cells.fill(1), writes=[table[row]])
+    opened.set()
+    assert table.sum().item() == table.size
+    figures = {"time": 1e6 * (time.perf_counter() - start), "memory": _peak_bytes() - memory}
+    return figures[figure] / count
+
+
+def _peak_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def lateness(workload: str, library: str, workers: int | None = None) -> float:
+    """The 99th percentile, in milliseconds, of how late a 1 ms timer fires beside a workload."""
+    nd.configure(workers=workers)
+    module = LIBRARIES[library]()
+    shapes = [(2**23,)] * 3 if workload == "chain" else [(16,)] * 2
+    inputs = [module.from_host(np.full(shape, 0.5, np.float32)) for shape in shapes]
+    compute = {"chain": workloads.chain, "small_loop": workloads.small_loop}[workload]
+
+    async def once() -> Any:
+        if library == "numpy":
+            return (await trio.to_thread.run_sync(compute, module, *inputs))[0]
+        async with nd.scope():
+            return compute(module, *inputs)[0]
+
+    async def keep_busy() -> None:
+        while True:
+            await once()
+
+    async def measure() -> list[float]:
+        expected = compute(LIBRARIES["numpy"](), *map(module.to_host, inputs))[0]
+        np.testing.assert_allclose(module.to_host(await once()), expected, rtol=1e-5)
+        late = []
+        async with trio.open_nursery() as nursery:
+            # One small loop is serial, so it takes one for each core to keep them all busy.
+            for _ in range(workers or os.cpu_count() or 1) if library == "ndflow" else range(1):
+                nursery.start_soon(keep_busy)
+            for _ in range(TICKS):
+                start = time.perf_counter()
+                await trio.sleep(TICK_SECONDS)
+                late.append(time.perf_counter() - start - TICK_SECONDS)
+            nursery.cancel_scope.cancel()
+        return late
+
+    return 1000 * float(np.percentile(trio.run(measure), 99))
+
+
+def cancellation(others: int) -> float:
+    """The 99th percentile, in milliseconds, from a timeout to the end of a loop's scope."""
+
+    async def endless() -> None:
+        async with nd.scope():
+            _, z = nd.while_loop(lambda z: z[0] < 3, lambda z: (None, z * 0.5 + 1), nd.ones(16))
+            for _ in range(100):
+                z = z + 1
+            await z
+
+    async def measure() -> list[float]:
+        delays = []
+        async with trio.open_nursery() as nursery:
+            for _ in range(others):
+                nursery.start_soon(endless)
+            for _ in range(100):
+                with trio.move_on_after(0.03) as timeout:
+                    await endless()
+                delays.append(trio.current_time() - timeout.deadline)
+            nursery.cancel_scope.cancel()
+        return delays
+
+    return 1000 * float(np.percentile(trio.run(measure), 99))
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](*map(json.loads, sys.argv[2:])))
