@@ -233,11 +233,14 @@ class _Writer:
 
     def _fail(self, place: Place) -> None:
         target, label = self._expressions.target(place), next(self._numbers)
-        kind = self._chance.randrange(2 if place.captured else 3)
+        result = f"io.fail_if_odd({self._expressions.value(place)}, {label})"
+        kind = self._chance.randrange(3 if place.captured else 4)
         if kind == 0:
             self._line(f"io.misindex({target}, {label})")
         elif kind == 1:
-            self._line(f"{target}[...] = io.fail_if_odd({self._expressions.value(place)}, {label})")
+            self._line(f"{target}[...] = {result}")
+        elif kind == 2:
+            self._line(result)  # Nobody reads it, so only a scope or `waitall` can report it.
         else:
             self._push(place, ", fails=True")
 
