@@ -3,23 +3,25 @@
 Invariants:
 - Holding back a thread never causes a hang. The work in the queue may be waiting for something
   that the thread will do later, so a queue that makes no progress gets more room.
-- All who are held back for one reason wait for one watcher, so that their number costs nothing.
+- `_room` is an estimate, and needs no lock: a race costs one wait or one grant too many.
+- Of the tasks of one event loop, only the first in line watches for room.
 """
 
 from __future__ import annotations
 
+import threading
 import time
 from contextlib import suppress
 from functools import partial
 
-from ndflow.engine._event_loops import runs_event_loop
+from ndflow.engine._event_loops import current_loop
 from ndflow.engine._ledger import BY_NAME, Edge
 from ndflow.engine._load import load
-from ndflow.engine._monitor import is_inside, lock
+from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._operation import KERNEL, RUNNING, SERVICE, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import root_scope
-from ndflow.engine._settings import settings
+from ndflow.engine._settings import DEFAULT_PENDING_BYTES, DEFAULT_PENDING_OPS, settings
 from ndflow.engine._waits import Wait, held_by_caller, nothing
 from ndflow.engine._workers import this_thread
 
@@ -29,94 +31,138 @@ BUSY_PATIENCE_SECONDS = 1.0
 IDLE_PATIENCE_SECONDS = 0.05
 _LOOK_SECONDS = 0.025
 
-
-class _Room:
-    """How many times over the limits may be filled. It shrinks as the queue does."""
-
-    def __init__(self) -> None:
-        self.times = 1
-        self.granted_at = -1  # the progress then
-
-    def is_full(self, uploading: bool) -> bool:
-        self.times = min(self.times, int(_fill(uploading=True)) + 1)
-        return _fill(uploading) >= self.times
-
-    def grow(self, uploading: bool) -> None:
-        self.times = int(_fill(uploading)) + 1
-        self.granted_at = load.progress
-
-
-_room = _Room()
-_watchers: dict[bool, Operation] = {}
 _pending = root_scope.operations
 
 
-def _fill(uploading: bool) -> float:
-    """Return how full the engine is, where 1 is full."""
-    operations = (len(_pending) - len(scheduler.triage.undecided)) / settings.max_pending_ops
-    memory = load.retained / settings.max_pending_bytes
-    if memory <= operations:
-        return operations
-    if uploading:
-        return memory
-    # The program may be keeping those arrays anyway, so it is held back only by a backlog.
-    return max(operations, min(memory, len(load.blocked) / (settings.workers_per_queue + 1)))
+def _operations() -> int:
+    return len(_pending) - len(scheduler.triage.undecided)
 
 
-def _until_half_empty(uploading: bool) -> dict[Operation, Edge]:
-    """Waiting for half the room to clear spares a thread switch per operation."""
-    watcher = _watchers.get(uploading)
-    if watcher is None or watcher not in root_scope.watchers:
-        watcher = Operation("room in the queue", ("", 0), None, None, role=SERVICE)
-        _watchers[uploading] = watcher
-        scheduler.link_when(root_scope, lambda: _fill(uploading) <= 0.5, watcher)
-    return {watcher: BY_NAME}
+def _bytes(strictly: bool) -> int:
+    """The program may be keeping these arrays anyway, so in general only a backlog counts."""
+    return load.retained if strictly or len(load.blocked) > settings.workers_per_queue else 0
 
 
-def _wait_for_room(name: str, *, uploading: bool) -> Wait[None]:
-    return Wait((), nothing, after=partial(_until_half_empty, uploading), name=name)
+class _Room:
+    """What the queue may hold beyond the limits, because it has not moved."""
+
+    def __init__(self) -> None:
+        self.operations = self.bytes = 0
+        self.stuck_since = 0.0
+        self.progress = -1
+        # How long the queue last took to move by itself. A slow queue is not a stuck one.
+        self.slowness = 0.0
+
+    def is_full(self, strictly: bool) -> bool:
+        return (
+            _operations() >= settings.max_pending_ops + self.operations
+            or _bytes(strictly) >= settings.max_pending_bytes + self.bytes
+        )
+
+    def look(self, *, has_waited: bool) -> None:
+        if self.progress != load.progress or not (has_waited or self.operations or self.bytes):
+            now = time.monotonic()
+            if has_waited:
+                self.slowness = max(now - self.stuck_since, self.slowness / 2)
+            self.progress, self.stuck_since = load.progress, now
+
+    def patience(self) -> float:
+        least = BUSY_PATIENCE_SECONDS if scheduler.is_busy() else IDLE_PATIENCE_SECONDS
+        return max(least * (1 + self.bytes // DEFAULT_PENDING_BYTES), 3 * self.slowness)
+
+    def grow(self, strictly: bool) -> None:
+        """Double what is full, so that a low limit takes few grants, but add a default at most."""
+        self.slowness = 0
+        operations, size = _operations(), _bytes(strictly)
+        if operations >= settings.max_pending_ops + self.operations:
+            room = operations + min(operations, DEFAULT_PENDING_OPS)
+            self.operations = room - settings.max_pending_ops
+        if size >= settings.max_pending_bytes + self.bytes:
+            self.bytes = size + min(size, DEFAULT_PENDING_BYTES) - settings.max_pending_bytes
+
+
+_room = _Room()
+_watchers: dict[tuple[float, bool], Operation] = {}
+
+
+def _is_below(fraction: float, strictly: bool) -> bool:
+    return (
+        _operations() < fraction * settings.max_pending_ops
+        and _bytes(strictly) < fraction * settings.max_pending_bytes
+    )
+
+
+def _wait_until_below(name: str, fraction: float, strictly: bool) -> Wait[None]:
+    def watch() -> dict[Operation, Edge]:
+        watcher = _watchers.get((fraction, strictly))
+        if watcher is None or watcher not in root_scope.watchers:
+            watcher = Operation("room in the queue", ("", 0), None, None, role=SERVICE)
+            _watchers[fraction, strictly] = watcher
+            scheduler.link_when(root_scope, partial(_is_below, fraction, strictly), watcher)
+        return {watcher: BY_NAME}
+
+    return Wait((), nothing, after=watch, name=name)
 
 
 def hold_back(uploading: bool = False) -> None:
     """Block while too many operations wait, or too many bytes wait for them."""
     if len(_pending) < settings.max_pending_ops and load.retained < settings.max_pending_bytes:
-        _room.times = 1
+        _room.operations = _room.bytes = 0
         return
     if not _room.is_full(uploading) or this_thread.queue or is_inside():
         return
-    if runs_event_loop() or held_by_caller(blocking=True):
+    if current_loop() is not None or held_by_caller(blocking=True):
         return
     load.mark = next(ages)  # Others may go on pushing and ending work: that is not progress.
-    progress, since = load.progress, time.monotonic()
-    while _room.is_full(uploading):
-        if load.progress != progress:
-            progress, since = load.progress, time.monotonic()
-        if scheduler.is_busy():
-            patience = BUSY_PATIENCE_SECONDS
-        else:
-            is_stuck_still = _room.times > 1 and _room.granted_at == progress
-            patience = 0 if is_stuck_still else IDLE_PATIENCE_SECONDS
-        if time.monotonic() - since >= patience and not _is_sure_to_move():
-            _room.grow(uploading)
-            return
+    _room.look(has_waited=False)
+    began = time.monotonic()
+    while time.monotonic() < max(began, _room.stuck_since) + _room.patience() or locked(_will_move):
         with suppress(TimeoutError):
-            _wait_for_room("backpressure", uploading=uploading).block(_LOOK_SECONDS)
+            # Waiting for half the room to clear spares a thread switch per operation.
+            _wait_until_below("backpressure", 0.5, uploading).block(_LOOK_SECONDS)
+        _room.look(has_waited=True)
+        if not _room.is_full(uploading):
+            return
+    _room.grow(uploading)
 
 
-def _is_sure_to_move() -> bool:
-    with lock:
-        return any(
-            operation.state == RUNNING and operation.role == KERNEL and operation.age < load.mark
-            for operation in _pending
-        )
+def _will_move() -> bool:
+    return any(
+        operation.state == RUNNING and operation.role == KERNEL and operation.age < load.mark
+        for operation in _pending
+    )
+
+
+class _Line(threading.local):
+    """The tasks in `throttle`. Each has a ticket, an operation that ends once it has passed."""
+
+    loop: object = None
+    last: Operation | None = None
+
+    def ahead(self) -> dict[Operation, Edge]:
+        is_waiting = self.last is not None and self.last.is_live() and self.loop is current_loop()
+        return {self.last: BY_NAME} if is_waiting and self.last else {}
+
+
+_line = _Line()
 
 
 async def throttle() -> None:
     """Return once the engine has room for more work. It always yields to the event loop.
 
     A push never blocks an event loop, so call this before each batch of work, such as a request.
+    Tasks that have to wait pass in the order in which they came.
     """
     await Wait((), nothing, name="throttle").suspend()
-    # Tasks wake together, and those that run first may take all the room.
-    while _fill(uploading=True) >= 1 and not held_by_caller(blocking=False):
-        await _wait_for_room("throttle", uploading=True).suspend()
+    ahead = _line.ahead()
+    if held_by_caller(blocking=False) or (not ahead and _is_below(1, strictly=True)):
+        return
+    ticket = Operation("a task ahead in line", ("", 0), None, None, role=SERVICE)
+    _line.loop, _line.last = current_loop(), ticket
+    try:
+        await Wait((), nothing, after=lambda: ahead, name="throttle").suspend()
+        while not _is_below(1, strictly=True):
+            await _wait_until_below("throttle", 1, strictly=True).suspend()
+    finally:
+        # The next task runs only when this one yields, and so sees what this one has pushed.
+        scheduler.atomically(scheduler.link, ticket, ahead)

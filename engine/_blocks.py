@@ -1,22 +1,27 @@
 """The life of a scope that the program opens: entering, cancelling and leaving it.
 
 Invariants:
-- A scope is closed however its block is left, and nothing in it is undecided afterwards.
+- A scope is closed however its block is left.
 - Its unseen failures are raised by a normal exit, and pass to the scope around it otherwise.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ndflow.engine._event_loops import shielded
-from ndflow.engine._failure import raise_together
+from ndflow.engine._failure import is_control_c, raise_together
 from ndflow.engine._ledger import BY_NAME, Edge
-from ndflow.engine._monitor import is_inside, lock
+from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._operation import RUNNING, WAITING, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import Scope, current_scope, open_scopes
 from ndflow.engine._waits import Wait, nothing
+
+# Leaving a cancelled scope waits this long for a `done`. Whoever was to call it may be gone.
+DONE_GRACE_SECONDS = 5.0
 
 # For each scope whose normal exit is waiting: the join that it waits for.
 _exits: dict[Scope, Operation] = {}
@@ -41,47 +46,48 @@ class Block:
     def leave(self, error: BaseException | None) -> None:
         """Leave the block, which has raised `error` if that is not None."""
         try:
-            for wait in self._waits(error):
-                wait.block()
+            for wait, seconds in self._waits(error):
+                with suppress(TimeoutError):
+                    wait.block(seconds)
         except BaseException as interruption:
-            error = interruption
+            self._close(interruption)
             raise
-        finally:
-            self._close(error)
+        self._close(error)
 
     async def leave_async(self, error: BaseException | None) -> None:
         try:
-            if error is None:
-                try:
-                    for wait in self._waits(None):
-                        await wait.suspend()
-                except BaseException as interruption:
-                    error = interruption
-                    raise
-        finally:
-            await self._give_up(error)
-
-    async def _give_up(self, error: BaseException | None) -> None:
-        try:
-            for wait in self._waits(error) if error is not None else ():
-                with shielded():
+            for wait, seconds in self._waits(error):
+                if seconds == math.inf:
                     await wait.suspend()
-        finally:
-            self._close(error)
+                else:
+                    await shielded(wait.suspend, seconds)
+        except BaseException as interruption:
+            if error is None:  # It counts as raised in the block.
+                await self.leave_async(interruption)
+            else:
+                self._close(interruption)
+            raise
+        self._close(error)
 
-    def _waits(self, error: BaseException | None) -> Iterator[Wait[None]]:
+    def _waits(self, error: BaseException | None) -> Iterator[tuple[Wait[None], float]]:
+        """Yield the waits of an exit, each with its time limit."""
         self._scope.leaving = True
-        if error is not None or self._scope.cancelled:
-            self.cancel()  # Again, now that no more writes can come to need anything.
+        if error is not None:
+            self.cancel()
         # Ctrl-C must be prompt, and a task that the garbage collector closes cannot wait.
-        if isinstance(error, KeyboardInterrupt | GeneratorExit) or is_inside():
+        if is_control_c(error) or isinstance(error, GeneratorExit) or is_inside():
             return
-        while True:
-            yield Wait((), nothing, after=self._prepare_exit, name="scope exit")
+        while not self.is_cancelled():
+            yield Wait((), nothing, after=self._all_work, name="scope exit"), math.inf
             scheduler.release_held()
-            with lock:
-                if not self._awaited():
-                    return
+            if not self._scope.operations:
+                return
+        while True:
+            wait = Wait((), nothing, after=self._started_work, name="scope exit")
+            yield wait, DONE_GRACE_SECONDS
+            started = locked(self._running)
+            if not started or (not wait.has_ended and all(map(Operation.awaits_done, started))):
+                return
 
     def _close(self, error: BaseException | None) -> None:
         scope = self._scope
@@ -89,41 +95,44 @@ class Block:
         if current_scope.get().is_within(scope):
             current_scope.set(self._outer)
         scope.leaving = True
-        if error is not None:
-            self.cancel()
+        scheduler.release_held()
         unseen = scope.unseen.take() if error is None else []
-        scheduler.atomically(self._hand_over)
+        scheduler.atomically(self._hand_over, error is not None)
         scope.nearest_open().unseen.report_excess()
         raise_together(unseen)
 
     # Under the lock.
 
-    def _awaited(self) -> list[Operation]:
-        operations = self._scope.operations
+    def _all_work(self) -> dict[Operation, Edge]:
         if self.is_cancelled():
-            return [operation for operation in operations if operation.state == RUNNING]
-        return list(operations)
-
-    def _prepare_exit(self) -> dict[Operation, Edge]:
-        if self.is_cancelled():
-            scheduler.triage.drop(self._scope.operations)
-            return dict.fromkeys(self._awaited(), BY_NAME)
-        _exits[self._scope] = join = scheduler.join(BY_NAME, self._awaited())
+            return {}
+        _exits[self._scope] = join = scheduler.join(BY_NAME, list(self._scope.operations))
         return {join: BY_NAME}
+
+    def _started_work(self) -> dict[Operation, Edge]:
+        scheduler.judge(self._scope)
+        return dict.fromkeys(self._running(), BY_NAME)
+
+    def _running(self) -> list[Operation]:
+        return [operation for operation in self._scope.operations if operation.state == RUNNING]
 
     def _cancel(self) -> None:
         if self._scope.closed:
             return
+        self._scope.cancelled = True
         # An exit that is waiting for everything starts again, to wait for less.
         for scope, join in _exits.items():
             if join.state == WAITING and scope.is_within(self._scope):
                 scheduler.withdraw(join)
-        scheduler.cancel(self._scope)
+        scheduler.judge(self._scope)
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, has_raised: bool) -> None:
         scope = self._scope
-        scheduler.triage.drop(scope.operations)
+        if has_raised and not scope.cancelled:
+            self._cancel()
         scope.closed = True
+        if self.is_cancelled():
+            scheduler.judge(scope)
         for failure in list(scope.unseen):
             scope.nearest_open().keep(failure, next(ages))
         scope.unseen.clear()

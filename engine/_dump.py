@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from ndflow.engine._ledger import AFTER_WRITE, BEFORE_WRITE, BY_NAME, Edge
-from ndflow.engine._monitor import lock
+from ndflow.engine._monitor import locked
 from ndflow.engine._operation import (
     DROPPED,
     JOIN,
@@ -14,6 +14,7 @@ from ndflow.engine._operation import (
     RUNNING,
     SERVICE,
     SPARED,
+    TOLERATED,
     UNDECIDED,
     Operation,
 )
@@ -30,6 +31,7 @@ _REASONS = {
 }
 _FATES = {
     SPARED: "its scope is cancelled, but it is spared",
+    TOLERATED: "its scope is cancelled, but other work is queued behind it",
     UNDECIDED: "its scope is cancelled",
     DROPPED: "its scope is cancelled, and it is dropped",
 }
@@ -41,17 +43,20 @@ def dump() -> str:
     It never waits, so it may be called from any thread, or a signal handler, of a stuck program.
     """
     scheduler.release_held()
-    with lock:
-        entries = [
-            (operation, list(_details(operation)))
-            for operation in list(scheduler.pending)
-            if operation.role != JOIN and not _is_ending(operation)
-        ]
+    entries = locked(_entries)
     lines = [f"{len(entries)} unfinished operation{'' if len(entries) == 1 else 's'}"]
     for operation, details in entries:  # Reading the source lines must not hold up the engine.
         lines.append(f"#{operation.age} {describe(operation.name, operation.site)}")
         lines += [f"  {detail}" for detail in details]
     return "\n".join(lines)
+
+
+def _entries() -> list[tuple[Operation, list[str]]]:
+    return [
+        (operation, list(_details(operation)))
+        for operation in list(scheduler.pending)
+        if operation.role != JOIN and not _is_ending(operation)
+    ]
 
 
 def _is_ending(operation: Operation) -> bool:
@@ -78,9 +83,9 @@ def _details(operation: Operation) -> Iterator[str]:
 
 
 def _activity(operation: Operation) -> str:
-    if not operation.asynchronous or operation.inner or (operation.function and operation.device):
-        return "running"
-    return "started, and waits for done()" if operation.device else "held until its block ends"
+    if operation.awaits_done():
+        return "started, and waits for done()"
+    return "held until its block ends" if operation.device is None else "running"
 
 
 def _awaited(operation: Operation) -> Iterator[tuple[Operation, Edge]]:

@@ -7,8 +7,8 @@ Neither library is imported before a program has awaited something under it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol
 
 import sniffio
@@ -69,10 +69,12 @@ def new_signal() -> Signal:
     raise RuntimeError(f"ndflow can be awaited under trio or asyncio, not under {library}")
 
 
-def runs_event_loop() -> bool:
-    """Tell whether blocking this thread would stall an event loop."""
+def current_loop() -> object:
+    """Return what stands for the event loop that this thread is running, or None."""
+    if _library() == "trio":
+        return sys.modules["trio"].lowlevel.current_trio_token()
     asyncio = sys.modules.get("asyncio")
-    return _library() is not None or bool(asyncio and asyncio._get_running_loop())
+    return getattr(asyncio, "_get_running_loop", lambda: None)() or _library()
 
 
 def current_task() -> object:
@@ -84,8 +86,12 @@ def current_task() -> object:
     return sys.modules["asyncio"].current_task() if library == "asyncio" else None
 
 
-@contextmanager
-def shielded() -> Iterator[None]:
-    """Let a task that has been cancelled wait. asyncio cancels only once, so it needs no shield."""
-    with sys.modules["trio"].CancelScope(shield=True) if _library() == "trio" else nullcontext():
-        yield
+async def shielded(wait: Callable[[], Awaitable[None]], seconds: float) -> None:
+    """Wait for a while in a task that may be cancelled already. asyncio cancels only once."""
+    if _library() == "trio":
+        with sys.modules["trio"].move_on_after(seconds, shield=True):
+            await wait()
+    else:
+        with suppress(TimeoutError):
+            async with sys.modules["asyncio"].timeout(seconds):
+                await wait()

@@ -14,7 +14,7 @@ from ndflow.engine._site import Site, describe
 MOST_UNSEEN = 1000
 
 
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def add_note(error: BaseException, text: str) -> None:
@@ -30,12 +30,47 @@ class Cancelled(Exception):
     __module__ = "ndflow"
 
 
+def cancellation() -> Cancelled:
+    return Cancelled("its scope was cancelled")
+
+
+def is_control_c(error: BaseException | None) -> bool:
+    """A trio nursery or a task group delivers Ctrl-C in a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)
+
+
+def _clear_frames(error: BaseException) -> None:
+    """Their locals would keep the operation's buffers alive."""
+    errors, known = [error], {id(error)}
+    for item in errors:
+        for frame, _ in traceback.walk_tb(item.__traceback__):
+            # Clearing the frame of a suspended generator or coroutine would end it.
+            if not frame.f_code.co_flags & RESUMABLE:
+                with suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+        members = item.exceptions if isinstance(item, BaseExceptionGroup) else ()
+        for other in (item.__cause__, item.__context__, *members):
+            if other is not None and id(other) not in known:
+                known.add(id(other))
+                errors.append(other)
+
+
+def _is_task_cancellation(error: BaseException) -> bool:
+    names = ("asyncio", "CancelledError"), ("trio", "Cancelled")
+    return any(isinstance(error, getattr(sys.modules.get(m), name, ())) for m, name in names)
+
+
 class Failure:
     """One exception, shared by every result that it flows to."""
 
     __slots__ = ("error", "escaped", "kept_in", "seen", "site", "traceback")
 
     def __init__(self, error: BaseException, name: str, site: Site) -> None:
+        if _is_task_cancellation(error):  # As itself, it would cancel whichever task reads it.
+            cause, error = error, RuntimeError("the task that did this work was cancelled")
+            error.__cause__ = cause
         self.error = error
         self.site = site
         self.traceback = error.__traceback__
@@ -43,12 +78,7 @@ class Failure:
         self.kept_in: list[Unseen] = []
         self.escaped = False  # from the loop or branch in which it arose, if any
         add_note(error, f"raised by {describe(name, site)}")
-        # The frames' locals would keep the operation's buffers alive. Clearing the frame of a
-        # suspended generator or coroutine would end it.
-        for frame, _ in traceback.walk_tb(self.traceback):
-            if not frame.f_code.co_flags & _RESUMABLE:
-                with suppress(RuntimeError):  # It is still running.
-                    frame.clear()
+        _clear_frames(error)
 
     def observe(self) -> BaseException:
         """Return the exception for a reader, without the tracebacks of earlier readers."""

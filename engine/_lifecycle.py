@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
 import sys
-import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Literal
 
-from ndflow.engine._monitor import is_inside, lock
-from ndflow.engine._operation import RUNNING
+from ndflow.engine._failure import is_control_c
+from ndflow.engine._monitor import is_inside, lock, locked
+from ndflow.engine._operation import RUNNING, WAITING, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import open_scopes, root_scope
 from ndflow.engine._settings import checked, settings
 from ndflow.engine._site import describe
 from ndflow.engine._trace import tracing
-from ndflow.engine._waits import disown_turns, waits_for_all
+from ndflow.engine._waits import Wait, disown_turns, nothing, waits_for_all, work_before
 from ndflow.engine._workers import this_thread
 
 # At exit, how long a missing `done` is waited for, and how long before a slow exit is explained.
@@ -105,39 +105,37 @@ def _exit() -> None:
     """Finish the queued work while Python is still whole, then report what is left over."""
     if scheduler.closing:
         return
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     scheduler.closing = True
     disown_turns()
     with _process_trace:
-        for round in itertools.count(1):
-            if _drain(0.1 if interrupted else _GRACE_SECONDS):
-                break
-            if interrupted or not scheduler.is_busy():
-                _name_running("at exit, this had not ended")
-                break
-            if round == _QUIET_ROUNDS:
-                _name_running("waiting to exit until this ends")
-    for scope in root_scope, *open_scopes:
+        _finish_work(hurried=is_control_c(getattr(sys, "last_value", None)))
+    for scope in root_scope, *open_scopes.copy():
         scope.unseen.report()
 
 
-def _name_running(headline: str) -> None:
-    with lock:
-        running = [other for other in scheduler.pending if other.state == RUNNING]
-    for operation in running:
-        if not (operation.scope or operation.asynchronous):
+def _finish_work(*, hurried: bool) -> None:
+    """Wait while the work moves. Daemon threads may go on pushing, and that does not count."""
+    scheduler.release_held()
+    earlier = partial(work_before, next(ages))
+    quiet_rounds = 0
+    while before := locked(earlier):
+        with suppress(TimeoutError):
+            Wait((), nothing, after=earlier, name="exit").block(0.1 if hurried else _GRACE_SECONDS)
+            scheduler.release_held()
             continue
-        lacks_done = operation.asynchronous and operation.scope and not operation.inner
-        detail = " (done() was not called)" if lacks_done else ""
-        where = describe(operation.name, operation.site)
-        print(f"ndflow: {headline}{detail}: {where}", file=sys.stderr)
+        left = locked(earlier)
+        can_move = any(other.state > WAITING and not other.awaits_done() for other in left)
+        if hurried or not (can_move or before.keys() - left.keys()):
+            _name_running("at exit, this had not ended")
+            return
+        quiet_rounds += 1
+        if quiet_rounds == _QUIET_ROUNDS:
+            _name_running("waiting to exit until this ends")
 
 
-def _drain(seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    try:
-        for wait in waits_for_all("exit"):
-            wait.block(max(deadline - time.monotonic(), 0))
-    except TimeoutError:
-        return False
-    return True
+def _name_running(headline: str) -> None:
+    for operation in locked(lambda: list(scheduler.pending)):
+        if operation.state == RUNNING and (operation.scope or operation.asynchronous):
+            detail = " (done() was not called)" if operation.awaits_done() else ""
+            where = describe(operation.name, operation.site)
+            print(f"ndflow: {headline}{detail}: {where}", file=sys.stderr)

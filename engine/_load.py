@@ -8,10 +8,6 @@ from __future__ import annotations
 from ndflow.engine._operation import Operation
 from ndflow.engine._settings import settings
 
-# Whoever is held back moves on after this long without progress, since the work that it waits
-# for may in turn be waiting for it.
-STALL_SECONDS = 0.25
-
 
 class Load:
     def __init__(self) -> None:
@@ -33,6 +29,12 @@ class Load:
         if operation.blockers:
             self.blocked.add(operation)
         self.retained += operation.retained
+
+    def discount(self, operation: Operation) -> None:
+        """A loop that has started may never end, and must not shut everybody else out."""
+        excess = max(operation.retained - settings.max_pending_bytes // 4, 0)
+        self.retained -= excess
+        operation.retained -= excess
 
     def release(self, operation: Operation) -> None:
         self.retained -= operation.retained

@@ -46,6 +46,24 @@ def acquire_contended() -> None:
     lock.acquire()
 
 
+def locked(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Call a function under the lock. Unlike a step, it is never postponed or repeated."""
+    was_inside = is_inside()
+    try:
+        with lock:
+            return function(*arguments)
+    except BaseException:
+        if not was_inside:
+            let_go()
+        raise
+
+
+def let_go() -> None:
+    """From Python 3.14, Ctrl-C can come after `with` has taken a lock but before its block."""
+    while is_inside():
+        lock.release()
+
+
 def start_thread(target: Callable[[], object]) -> bool:
     """Start a thread in one call that neither waits nor takes a lock. Tell whether it worked."""
     with suppress(RuntimeError):
@@ -112,16 +130,18 @@ class Monitor(Generic[Errand]):
     def _run_errands(self, errands: deque[Errand]) -> None:
         while errands:
             self._run_errand(errands[0])
-            with lock:
-                try:
-                    self._end_errand(errands[0])
-                except BaseException:
-                    self._end_errand(errands[0])
-                    raise
-                finally:
-                    errands += self.errands
-                    self.errands.clear()
+            locked(self._finish_first, errands)
             errands.popleft()
+
+    def _finish_first(self, errands: deque[Errand]) -> None:
+        try:
+            self._end_errand(errands[0])
+        except BaseException:
+            self._end_errand(errands[0])
+            raise
+        finally:
+            errands += self.errands
+            self.errands.clear()
 
     def _postpone(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.postponed.append((step, arguments))

@@ -28,8 +28,8 @@ LOOP = 2  # A function that stops when its scope is cancelled, whatever it write
 SERVICE = 3  # A wait, or a step of the engine's own.
 JOIN = 4  # It does nothing but wait for many operations, on behalf of later ones.
 
-# Fates. Only an operation in a cancelled scope has any but the first.
-UNAFFECTED, SPARED, UNDECIDED, DROPPED = range(4)
+# Fates. Only a cancellation gives any but the first: see `_triage`.
+UNAFFECTED, SPARED, TOLERATED, UNDECIDED, DROPPED = range(5)
 
 ages = itertools.count()
 
@@ -131,6 +131,11 @@ class Operation:
 
     def is_live(self) -> bool:
         return self.state != FINISHED
+
+    def awaits_done(self) -> bool:
+        """Tell whether its function has returned, and all that it lacks is a call of `done`."""
+        has_returned = self.state == RUNNING and self.function is None
+        return has_returned and self.asynchronous and self.role == FUNCTION and not self.inner
 
     def is_stopped(self) -> bool:
         """Tell whether control flow, or an operation inside it, must give up."""

@@ -7,13 +7,17 @@ the index is a B-tree, sorted by box, whose nodes know two things about the boxe
 - the *core*: the greatest low and the least high on each axis. A box that overlaps it, by the usual
   test, overlaps them all. It then waits for one *summary*, which in turn waits for them.
 
+A box that cuts across the order, such as a column among cells, has its answer kept, and the next
+look-up skips the nodes that have not changed since.
+
 A summary never adds a dependency that is not there. Every change may be repeated after Ctrl-C.
 """
 
 from __future__ import annotations
 
+import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
 from typing import TypeAlias, TypeVar
 
@@ -28,6 +32,9 @@ Join: TypeAlias = Callable[[list[Claimant]], Claimant]
 
 FAN_OUT = 12
 
+_MOST_ANSWERS = 1024
+
+_clock = itertools.count()
 _first = attrgetter("first")
 
 
@@ -62,9 +69,10 @@ class Group(dict[Claimant, Claimant | None]):
 
 
 class _Leaf(Group[Claimant]):
-    __slots__ = ("core", "first", "hull")
+    __slots__ = ("changed", "core", "first", "hull")
 
     def __init__(self, box: Bounds) -> None:
+        self.changed = next(_clock)
         self.summary = None
         self.first = self.hull = self.core = box
 
@@ -72,10 +80,11 @@ class _Leaf(Group[Claimant]):
 class _Branch(list["_Node[Claimant]"]):
     """Hull and core cover all that has ever been below. That errs on the side of looking inside."""
 
-    __slots__ = ("core", "first", "hull", "summary")
+    __slots__ = ("changed", "core", "first", "hull", "summary")
 
     def __init__(self, children: list[_Node[Claimant]]) -> None:
         super().__init__(children)
+        self.changed: int = next(_clock)
         self.summary: Claimant | None = None
         self.first: Bounds = children[0].first
         self.hull: Bounds = children[0].hull
@@ -88,6 +97,7 @@ class _Branch(list["_Node[Claimant]"]):
         self.hull = tuple([(a if a < c else c, b if b > d else d) for (a, b), (c, d) in hulls])
         self.core = tuple([(a if a > c else c, b if b < d else d) for (a, b), (c, d) in cores])
         self.summary = None
+        self.changed = next(_clock)
 
     def stand_ins(self, join: Join[Claimant]) -> list[Claimant]:
         if self.summary is None:
@@ -104,17 +114,30 @@ _Node: TypeAlias = _Leaf[Claimant] | _Branch[Claimant]
 class RegionIndex(list[_Node[Claimant]]):
     """Claimants by box. This list is the root of the tree, and is empty when there are none."""
 
-    __slots__ = ()
+    __slots__ = ("_answers",)
 
-    def overlapping(self, box: Box, join: Join[Claimant]) -> Iterator[Claimant]:
-        """Yield stand-ins for the claimants whose boxes overlap `box`."""
+    def __init__(self) -> None:
+        # For boxes that took long to look up: a summary of what was found, and when.
+        self._answers: dict[Box, tuple[Claimant, int]] = {}
+
+    def overlapping(self, box: Box, join: Join[Claimant]) -> list[Claimant]:
+        """Return stand-ins for the claimants whose boxes overlap `box`."""
+        answer, since = self._answers.get(box, (None, -1))
+        found = [] if answer is None else [answer]
         nodes = list(self)
         for node in nodes:
-            if box is None or overlap(box, node.hull):
+            if node.changed > since and (box is None or overlap(box, node.hull)):
                 if box is None or isinstance(node, _Leaf) or overlap(box, node.core):
-                    yield from node.stand_ins(join)
+                    found += node.stand_ins(join)
                 else:
                     nodes += node
+        if len(found) <= 2 * FAN_OUT:
+            return found
+        if len(self._answers) > _MOST_ANSWERS:
+            self._answers.clear()
+        summary = join(found)
+        self._answers[box] = summary, next(_clock)
+        return [summary]
 
     def add(self, claimant: Claimant, box: Bounds, *, alone: bool) -> None:
         """Record a claim. One that is `alone` replaces the others of the same box."""
@@ -129,6 +152,7 @@ class RegionIndex(list[_Node[Claimant]]):
         if is_there and not alone:
             assert isinstance(leaf, _Leaf)
             leaf[claimant] = leaf.summary
+            leaf.changed = next(_clock)
             return
         fresh: _Leaf[Claimant] = _Leaf(box)
         fresh[claimant] = None
@@ -136,7 +160,9 @@ class RegionIndex(list[_Node[Claimant]]):
         for siblings, position in reversed(path):
             branch = siblings[position]
             if isinstance(branch, _Branch) and len(branch) > FAN_OUT:
-                siblings[position : position + 1] = _halves(branch)
+                halves = _halves(branch)
+                halves[0].first = branch.first  # Its first child may hold boxes below its own.
+                siblings[position : position + 1] = halves
         if len(self) > FAN_OUT:
             self[:] = _halves(self)
 

@@ -16,10 +16,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from typing import Any
 
-from ndflow.engine._failure import Cancelled, Failure
+from ndflow.engine._failure import Cancelled, Failure, cancellation
 from ndflow.engine._ledger import Edge
 from ndflow.engine._load import load
-from ndflow.engine._monitor import Monitor, lock
+from ndflow.engine._monitor import Monitor
 from ndflow.engine._operation import (
     DROPPED,
     FINISHED,
@@ -49,7 +49,6 @@ _UNTOUCHED, _TOUCHED = Progress.UNTOUCHED, Progress.TOUCHED
 class Scheduler(Monitor[Operation]):
     def __init__(self) -> None:
         super().__init__()
-        self.lock = lock
         self.pending: dict[Operation, None] = {}
         self.triage = Triage(self._make_ready)
         self.recorder: Recorder | None = None
@@ -79,8 +78,7 @@ class Scheduler(Monitor[Operation]):
 
     def is_busy(self) -> bool:
         """Tell whether any worker has something to do."""
-        with lock:
-            return any(queue.is_busy() for queue in self._queues.values())
+        return any(queue.is_busy() for queue in self._queues.copy().values())
 
     # Steps.
 
@@ -121,8 +119,8 @@ class Scheduler(Monitor[Operation]):
         if operation.fate == UNAFFECTED:
             if not operation.blockers:
                 self._make_ready(operation)
-            elif self.triage.undecided and operation.role != JOIN:
-                self.triage.make_way(operation)
+            elif self.triage.in_doubt and operation.role != JOIN:
+                self.triage.admit_outsider(operation)
 
     def link_when(self, scope: Scope, condition: Callable[[], bool], operation: Operation) -> None:
         """Link an operation as soon as `condition`, on the counts of `scope`, holds."""
@@ -202,8 +200,9 @@ class Scheduler(Monitor[Operation]):
             self._make_ready(kept)
         return None
 
-    def cancel(self, scope: Scope) -> None:
-        self.triage.cancel(scope)
+    def judge(self, scope: Scope) -> None:
+        """Decide afresh on the work of a scope that is cancelled."""
+        self.triage.judge(scope.operations)
         self._wake_watchers(root_scope)  # What is undecided takes no room.
 
     def refresh_shortcut(self) -> None:
@@ -244,7 +243,7 @@ class Scheduler(Monitor[Operation]):
             self.triage.admit(operation)
 
     def _tell_scopes(self, operation: Operation, scope: Scope, failure: Failure | None) -> None:
-        if operation.fate == UNDECIDED:
+        if operation.fate != UNAFFECTED:
             self.triage.forget(operation)
         if failure:
             scope.nearest_open().keep(failure, operation.age)
@@ -280,7 +279,7 @@ class Scheduler(Monitor[Operation]):
         if errand.asynchronous:
             return
         failure = None
-        if errand.fate == DROPPED and (errand.writes or errand.event):
+        if errand.fate == DROPPED and errand.scope and (errand.writes or errand.event):
             failure = _cancellation(errand)
         self.retire(errand, failure, Progress.DROPPED if failure else _TOUCHED)
 
@@ -298,6 +297,9 @@ class Scheduler(Monitor[Operation]):
             following = self.retire(operation, failure, progress, worker.queue)
         else:
             done.note(failure, is_call=False)
+            if operation.inner is not None and operation.retained:
+                load.discount(operation)
+                self._wake_watchers(root_scope)
         if following is None and not self.errands:  # Errands may take long, and come first.
             following = worker.queue.take()
         if worker.in_functions and (following is None or following.role == SERVICE):
@@ -349,7 +351,7 @@ def _unfinished(blockers: dict[Operation, Edge]) -> dict[Operation, Edge]:
 
 
 def _cancellation(operation: Operation) -> Failure:
-    return Failure(Cancelled("its scope was cancelled"), operation.name, operation.site)
+    return Failure(cancellation(), operation.name, operation.site)
 
 
 def _make_room_for_failure(operation: Operation) -> None:

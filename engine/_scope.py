@@ -31,15 +31,17 @@ class Scope:
     )
 
     def __init__(self, parent: Scope | None = None) -> None:
-        self.ancestors: tuple[Scope, ...] = (parent, *parent.ancestors) if parent else ()
+        # Without those that no longer matter, or tasks that each start the next would add up.
+        around = (parent, *parent.ancestors) if parent else ()
+        self.ancestors: tuple[Scope, ...] = tuple(s for s in around if s.cancelled or not s.closed)
         self.operations: dict[Operation, None] = {}
         self.unseen = Unseen()
         # Operations that are pushed as soon as their condition on this scope holds.
         self.watchers: dict[Operation, Callable[[], bool]] = {}
         self.rank: int | None = None  # in the ready queue, if all its operations share one
-        self.cancelled = False
+        self.cancelled: bool = False
         self.leaving = False  # Its block has ended, so the program pushes nothing more in it.
-        self.closed = False
+        self.closed: bool = False
 
     def is_within(self, other: Scope) -> bool:
         return self is other or other in self.ancestors

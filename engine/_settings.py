@@ -6,6 +6,9 @@ import operator
 import os
 from typing import Any
 
+DEFAULT_PENDING_OPS = 10_000
+DEFAULT_PENDING_BYTES = 128 << 20
+
 _TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -54,8 +57,8 @@ class Settings:
         self.workers = _usable_cpus()
         self.engine = _engine("NDFLOW_ENGINE", os.environ.get("NDFLOW_ENGINE") or "threaded")
         self.native = True
-        self.max_pending_ops = 10_000
-        self.max_pending_bytes = 128 << 20
+        self.max_pending_ops = DEFAULT_PENDING_OPS
+        self.max_pending_bytes = DEFAULT_PENDING_BYTES
         if text := os.environ.get("NDFLOW_WORKERS"):
             if not text.strip().isdecimal():
                 raise ValueError(f"NDFLOW_WORKERS must be a number of threads, got {text!r}")

@@ -1,9 +1,10 @@
 """Cancellation: deciding which operations of a cancelled scope run all the same.
 
 An operation is *spared* if it writes to something made outside the scope, or if work that is going
-to run needs its result. Any other is *undecided*: it does not start, but while the scope's block is
-still running, a write that needs it may yet be pushed. It is *dropped* when the block is left, or
-as soon as somebody reads its result or it stands in an outsider's way. Loops are dropped at once.
+to run needs its result. Any other is *dropped*, but only once the code that pushed it has ended:
+until then, a write that needs it may yet come. Meanwhile it is *undecided*, and does not start, or
+*tolerated*, and runs because other work is queued behind it. Reading its result raises `Cancelled`
+either way. Loops are dropped at once.
 
 Invariants:
 - Everything here is part of a step of the scheduler, and may be repeated.
@@ -13,9 +14,9 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from ndflow.engine._ledger import AFTER_WRITE, BEFORE_WRITE
+from ndflow.engine._ledger import AFTER_WRITE, BEFORE_WRITE, BY_NAME, Edge
 from ndflow.engine._load import load
 from ndflow.engine._operation import (
     DROPPED,
@@ -25,6 +26,8 @@ from ndflow.engine._operation import (
     RUNNING,
     SERVICE,
     SPARED,
+    TOLERATED,
+    UNAFFECTED,
     UNDECIDED,
     WAITING,
     Operation,
@@ -34,6 +37,7 @@ from ndflow.engine._settings import settings
 
 # However low the limits, a statement's temporaries must last until its write is pushed.
 _LEAST_KEPT = 64
+_IN_DOUBT = UNDECIDED, TOLERATED
 
 
 class Triage:
@@ -41,129 +45,138 @@ class Triage:
 
     def __init__(self, make_ready: Callable[[Operation], None]) -> None:
         self._make_ready = make_ready
-        self.undecided: dict[Operation, None] = {}
+        self.in_doubt: dict[Operation, None] = {}
+        self.undecided: set[Operation] = set()
         # The undecided ones that were pushed after the cancellation, with the bytes they retain.
         self._late: dict[Operation, int] = {}
         self._late_bytes = 0
 
-    def cancel(self, scope: Scope) -> None:
-        scope.cancelled = True
-        self._judge([operation for operation in scope.operations if operation.fate != DROPPED])
+    def judge(self, operations: Iterable[Operation]) -> None:
+        """Decide afresh on operations whose scope is cancelled."""
+        # An errand that has been handed to a thread is as good as done.
+        judged = [
+            operation
+            for operation in operations
+            if operation.fate != DROPPED
+            and (operation.device is not None or operation.state != RUNNING)
+        ]
+        for operation in judged:
+            self._decide(operation, UNDECIDED)
+        must_run, outsiders = list(filter(_must_run, judged)), _waiting_for(judged)
+        spared = self._spare(must_run, outsiders)
+        for operation in reversed(judged):
+            if operation.fate == UNDECIDED and (operation.role == LOOP or _is_final(operation)):
+                self._decide(operation, DROPPED)
+            if operation.inner is not None:
+                self._hurry(operation)
+        self._make_way([*outsiders, *spared, *(item for item in judged if item.fate == DROPPED)])
 
     def admit(self, operation: Operation) -> None:
         """Judge a new operation. Nothing holds back a block that goes on, so old work must go."""
         if operation not in self._late:
             self._late_bytes += operation.retained
             self._late[operation] = operation.retained
-        self._judge([operation])
+        self.judge([operation])
         while len(self._late) > _LEAST_KEPT and (
             len(self._late) > settings.max_pending_ops
             or self._late_bytes > settings.max_pending_bytes
         ):
-            oldest = next(iter(self._late))
-            self.drop([oldest])
-            self.forget(oldest)
+            self._decide(oldest := next(iter(self._late)), DROPPED)
+            self._make_way([oldest])
+
+    def admit_outsider(self, operation: Operation) -> None:
+        """Decide on what a new operation, whose own scope is not cancelled, waits for."""
+        self._make_way([operation, *self._spare([], [operation])])
 
     def forget(self, operation: Operation) -> None:
         self._late_bytes -= self._late.pop(operation, 0)
-        self.undecided.pop(operation, None)
-
-    def _judge(self, operations: list[Operation]) -> None:
-        """Decide what can be decided, of operations whose scope is cancelled."""
-        # An errand that has been handed to a thread is as good as done.
-        operations = [
-            item for item in operations if item.device is not None or item.state != RUNNING
-        ]
-        for operation in operations:
-            self.undecided[operation] = None
-            operation.fate = UNDECIDED
-            load.release(operation)  # It must hold back nobody else.
-            if operation.state == READY:
-                operation.state = WAITING  # Its queue skips it.
-        self._settle(list(filter(_must_run, operations)), _waiting_for(operations))
-        self.drop([operation for operation in operations if operation.role == LOOP])
-        for operation in operations:
-            if operation.inner is not None:
-                self._hurry(operation)
-
-    def make_way(self, operation: Operation) -> None:
-        """Decide on what a new operation, which is going to run, waits for."""
-        self._settle([], [operation])
-
-    def drop(self, operations: Iterable[Operation]) -> None:
-        """Drop those of `operations` that are undecided, and what they would still wait for."""
-        doomed = [item for item in dict.fromkeys(operations) if self._is_open(item)]
-        known = set(doomed)
-        for operation in doomed:
-            for blocker, edge in operation.blockers.items():
-                stays = edge & BEFORE_WRITE or operation.role == JOIN
-                if stays and blocker not in known and self._is_open(blocker):
-                    known.add(blocker)
-                    doomed.append(blocker)
-        for operation in reversed(doomed):
-            if operation.role != JOIN:
-                operation.fate = DROPPED
-                if operation.state == WAITING:
-                    self.hollow_out(operation)
-                self.forget(operation)
+        self.undecided.discard(operation)
+        if operation.fate != TOLERATED or not operation.is_live():
+            self.in_doubt.pop(operation, None)
 
     def hollow_out(self, operation: Operation) -> None:
         """Turn a waiting operation into an errand that does nothing and reads nothing.
 
         Its writes keep their place, because they stand in for the claims that they replaced.
         """
+        if operation.role != SERVICE:  # Users' finalizers must not run under the lock.
+            self._do_outside([operation.function].clear)
         operation.device = operation.function = None
         operation.asynchronous = False
         operation.size = 0
+        written = {access.variable for access in operation.writes}
         for access in operation.reads:
-            ledger = access.variable.ledger
-            ledger.remove(operation, any(w.variable.ledger is ledger for w in operation.writes))
+            access.variable.ledger.remove(operation, reads_only=access.variable in written)
         operation.reads = operation.sources = ()
         for successor in list(operation.successors):
             if successor.blockers.get(operation, BEFORE_WRITE) == BEFORE_WRITE:
                 self._unlink(operation, successor)
         for blocker, edge in list(operation.blockers.items()):
-            if not (edge & BEFORE_WRITE and operation.writes):
+            if not (edge & BEFORE_WRITE and written):
                 blocker.successors.pop(operation, None)
                 del operation.blockers[blocker]
         self._release(operation)
 
-    def _settle(self, needed: list[Operation], outsiders: list[Operation]) -> None:
-        """Spare `needed`, and what they and `outsiders` need. Drop what is in their way."""
-        # Each with whether it also needs the readers ahead of it. Within a block that is still
-        # running it does: the next write may need their results.
-        found = {operation: _is_block_running(operation) for operation in needed}
-        in_the_way = []
-        frontier = [*found.items(), *((operation, False) for operation in outsiders)]
-        for operation, needs_readers in frontier:
-            for blocker, edge in list(operation.blockers.items()):
-                if not edge and blocker.fate == UNDECIDED and blocker.state == WAITING:
-                    self._unlink(blocker, operation)  # `waitall` waits only for what will run.
-            wanted = [
-                (blocker, bool(edge & AFTER_WRITE) or needs_readers)
-                for blocker, edge in operation.blockers.items()
-                if edge or blocker.role == JOIN
-            ]
-            if operation.state == RUNNING:
-                wanted += [(child, True) for child in self.undecided if child.parent is operation]
-            for other, is_needed in wanted:
-                if other in found or not self._is_open(other):
-                    continue
-                if is_needed and operation.role != SERVICE and other.role != LOOP:
-                    found[other] = needs_readers
-                    frontier.append((other, needs_readers))
-                else:
-                    in_the_way.append(other)
-        for operation in reversed(found):
-            if operation.role != JOIN:
-                operation.fate = SPARED
-                self._release(operation)
-                self.forget(operation)
-        self.drop(other for other in in_the_way if other not in found)
+    def _decide(self, operation: Operation, fate: int) -> None:
+        operation.fate = fate
+        if fate == UNDECIDED:
+            self.in_doubt[operation] = None
+            self.undecided.add(operation)
+            load.release(operation)  # It must hold back nobody else.
+            if operation.state == READY:
+                operation.state = WAITING  # Its queue skips it.
+            return
+        if fate == DROPPED and operation.state == WAITING:
+            self.hollow_out(operation)
+        self._release(operation)
+        self.forget(operation)
 
-    def _is_open(self, operation: Operation) -> bool:
-        """Tell whether it is undecided, or a join that may lead to some that are."""
-        return operation in self.undecided or operation.role == JOIN
+    def _spare(self, must_run: list[Operation], outsiders: list[Operation]) -> list[Operation]:
+        """Spare those that must run, and the results that they and the outsiders need."""
+        found = dict.fromkeys(must_run)
+        frontier = [*must_run, *(other for other in outsiders if _needs_results(other))]
+        seen: set[Operation] = set()
+        for operation in frontier:
+            needed = [other for other, edge in _blockers(operation, seen) if edge & AFTER_WRITE]
+            if operation.state == RUNNING:
+                needed += [child for child in self.in_doubt if child.parent is operation]
+            for other in needed:
+                if other.fate in _IN_DOUBT and other.role != LOOP and other not in found:
+                    found[other] = None
+                    frontier.append(other)
+        for operation in reversed(found):  # So the rest can still be found after Ctrl-C.
+            self._decide(operation, SPARED)
+        return list(found)
+
+    def _make_way(self, operations: list[Operation]) -> None:
+        """See to it that `operations`, which are going to run, wait for nothing undecided."""
+        found: dict[Operation, None] = {}
+        seen: set[Operation] = set()
+        for operation in operations:
+            if operation.role == SERVICE and self._excuse(operation):
+                continue
+            for other, _ in _blockers(operation, seen):
+                if other.fate == UNDECIDED and other not in found:
+                    found[other] = None
+                    operations.append(other)
+        for operation in reversed(found):
+            self._decide(operation, TOLERATED)
+
+    def _excuse(self, wait: Operation) -> bool:
+        """Free a wait from what may never run. Tell whether that has ended it."""
+        for blocker, edge in list(wait.blockers.items()):
+            if edge == BY_NAME and blocker.fate == UNDECIDED and blocker.state == WAITING:
+                self._unlink(blocker, wait)
+        writers = [other for other, edge in _blockers(wait, set()) if edge & AFTER_WRITE]
+        if not any(_is_given_up(writer, wait) for writer in writers):
+            return False
+        wait.fate = DROPPED
+        self._do_outside(wait.function)
+        self.hollow_out(wait)
+        return True
+
+    def _do_outside(self, function: Callable[[], object] | None) -> None:
+        self._make_ready(Operation("errand", ("", 0), None, function, role=SERVICE))
 
     def _unlink(self, earlier: Operation, later: Operation) -> None:
         later.blockers.pop(earlier, None)
@@ -171,7 +184,8 @@ class Triage:
         del earlier.successors[later]
 
     def _release(self, operation: Operation) -> None:
-        if not operation.blockers and operation.state in (WAITING, READY):
+        is_free = not operation.blockers and operation.fate != UNDECIDED
+        if is_free and operation.state in (WAITING, READY):
             self._make_ready(operation)
 
     def _hurry(self, control: Operation) -> None:
@@ -192,10 +206,6 @@ def _cancelled_by(operation: Operation) -> Scope:
     return scope
 
 
-def _is_block_running(operation: Operation) -> bool:
-    return not _cancelled_by(operation).leaving
-
-
 def _must_run(operation: Operation) -> bool:
     if operation.role == LOOP:
         return False
@@ -213,11 +223,48 @@ def _must_run(operation: Operation) -> bool:
     )
 
 
+def _needs_results(operation: Operation) -> bool:
+    return operation.role != SERVICE and operation.fate in (UNAFFECTED, SPARED)
+
+
+def _is_left(operation: Operation) -> bool:
+    """Tell whether all the cancelled blocks around an operation have ended."""
+    assert operation.scope is not None
+    around = operation.scope, *operation.scope.ancestors
+    return all(scope.leaving for scope in around[: around.index(_cancelled_by(operation)) + 1])
+
+
+def _is_final(operation: Operation) -> bool:
+    """Tell whether no write can come any more that might need an operation."""
+    parent = operation.parent
+    is_pusher_running = parent is not None and parent.is_live()
+    return _is_left(operation) and (not is_pusher_running or _cancelled_by(operation).closed)
+
+
+def _is_given_up(writer: Operation, wait: Operation) -> bool:
+    if writer.fate not in _IN_DOUBT or (writer.state == RUNNING and writer.inner is None):
+        return False
+    # A function that has started goes on while its result may yet be needed.
+    return wait.parent is None or _is_left(writer)
+
+
+def _blockers(operation: Operation, seen: set[Operation]) -> Iterator[tuple[Operation, Edge]]:
+    """Yield what an operation waits for, looking through the joins that are not in `seen`."""
+    frontier = [operation]
+    for later in frontier:
+        for blocker, edge in later.blockers.items():
+            if blocker.role != JOIN:
+                yield blocker, edge
+            elif blocker not in seen:
+                seen.add(blocker)
+                frontier.append(blocker)
+
+
 def _waiting_for(operations: list[Operation]) -> list[Operation]:
-    """Return what waits for `operations`, perhaps through joins, and is not in doubt itself."""
+    """Return what waits for `operations`, perhaps through joins, and is not undecided itself."""
     reached = dict.fromkeys(later for operation in operations for later in operation.successors)
     joins = [later for later in reached if later.role == JOIN]
     for join in joins:
         joins += [later for later in join.successors if later.role == JOIN and later not in reached]
         reached.update(join.successors)
-    return [later for later in reached if later.role != JOIN and later.fate < UNDECIDED]
+    return [later for later in reached if later.role != JOIN and later.fate != UNDECIDED]

@@ -16,13 +16,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from ndflow.engine._event_loops import current_task, new_signal
-from ndflow.engine._failure import Failure, raise_together
+from ndflow.engine._failure import Failure, cancellation, raise_together
 from ndflow.engine._ledger import BY_NAME, Edge
-from ndflow.engine._monitor import is_inside, lock
+from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._operation import (
+    DROPPED,
     RUNNING,
     SERVICE,
     UNDECIDED,
@@ -90,6 +92,7 @@ class Wait(Generic[Result]):
     """
 
     _result: Result
+    has_ended = False
 
     def __init__(
         self,
@@ -142,18 +145,22 @@ class Wait(Generic[Result]):
         scheduler.release_held()
         try:
             scheduler.push(self._operation)
-            return self._operation.state > WAITING
+            return self._operation.state > WAITING or self._operation.fate == DROPPED
         finally:
             self._withdraw()
 
     def _push(self, wake: Callable[[], None], *, blocking: bool) -> None:
         def act() -> None:
             try:
-                self._failure = failure_in(self._sources)
+                if self._operation.fate == DROPPED:
+                    self._failure = Failure(cancellation(), "read", self._operation.site)
+                else:
+                    self._failure = failure_in(self._sources)
                 if self._failure is None:
                     self._result = self._action()
             except Exception as error:
                 self._error = error
+            self.has_ended = True
             with suppress(RuntimeError):  # Woken already, if Ctrl-C made this run twice.
                 wake()
 
@@ -224,6 +231,15 @@ def users_of(target: Access) -> After:
     return find
 
 
+def work_before(age: int) -> dict[Operation, Edge]:
+    """Return the work pushed before `age`, and by that work, that is going to run."""
+    return {
+        operation: BY_NAME
+        for operation in root_scope.operations
+        if operation.origin < age and (operation.fate != UNDECIDED or operation.state == RUNNING)
+    }
+
+
 def waits_for_all(name: str) -> Iterator[Wait[None]]:
     """Yield waits until all work pushed so far, and all that it pushes in turn, has ended."""
     if held := held_by_caller(blocking=False):
@@ -231,22 +247,12 @@ def waits_for_all(name: str) -> Iterator[Wait[None]]:
             f"{name} inside operation '{held[-1].name}' would wait for that operation itself; "
             "wait for the arrays that you need instead"
         )
-    now = next(ages)
-
-    def earlier() -> dict[Operation, Edge]:
-        return {
-            operation: BY_NAME
-            for operation in root_scope.operations
-            if operation.origin < now
-            and (operation.fate != UNDECIDED or operation.state == RUNNING)
-        }
-
+    earlier = partial(work_before, next(ages))
     while True:
         yield Wait((), nothing, after=earlier, name=name)
         scheduler.release_held()
-        with lock:
-            if not earlier():
-                return
+        if not locked(earlier):
+            return
 
 
 def _raise_unseen() -> None:

@@ -19,13 +19,15 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from ndflow.engine._load import STALL_SECONDS, load
+from ndflow.engine._load import load
 from ndflow.engine._monitor import HAS_GIL, acquire_contended, lock, run_as_daemon
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
 
 # How often in a row the head of the queue may be passed, so that an endless chain starves nobody.
 _MOST_PASSES = 32
+# Deferred work runs after this long all the same, since the busy workers may be waiting for it.
+STALL_SECONDS = 0.25
 _PAUSE_EVERY_SECONDS = 0.0005
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from ndflow.engine._backpressure import hold_back
 from ndflow.ops import dispatch
-from ndflow.ops.dispatch import Operand
+from ndflow.ops.dispatch import Operand, Output
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families.elementwise import ASTYPE, convert_into
-from ndflow.ops.families.indexing import ASSIGN, Fit
+from ndflow.ops.families.indexing import Fit
 from ndflow.ops.families.ordering import STACK
 from ndflow.ops.shapes import as_integer
 from ndflow.ops.values import Type, Value
@@ -104,16 +104,11 @@ def convert(value: Value, dtype: DType | None, device: Device | None, *, copy: b
     return dispatch.copy(value, device) if copy or device not in (None, value.device) else value
 
 
-def store(name: str, result: Value, out: Any, fit: Fit) -> None:
-    """Write the result of op `name` to its `out=` argument."""
+def to_output(name: str, out: Any, fit: Fit) -> Output:
+    """Check the `out=` argument of op `name`."""
     if not isinstance(out, Handle):
         raise TypeError(f"{name}: out must be an ndflow array, got {type(out).__name__}")
-    if not np.can_cast(result.dtype, out._value.dtype, "same_kind"):
-        raise TypeError(
-            f"{name}: cannot cast the result from {result.dtype} to {out._value.dtype} with "
-            "casting rule 'same_kind'; compute a new array, or convert with astype"
-        )
-    dispatch.write(ASSIGN, out._value, [result], {"fit": fit, "of": name})
+    return Output(out._value, fit)
 
 
 def to_integer(item: Any) -> int | Value:

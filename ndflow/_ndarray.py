@@ -18,9 +18,9 @@ from ndflow._convert import (
     ShapeLike,
     convert,
     optional_dtype,
-    store,
     to_axes,
     to_operands,
+    to_output,
     to_shape,
     to_values,
 )
@@ -29,12 +29,11 @@ from ndflow.ops import dispatch
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import ordering, reductions, views
 from ndflow.ops.families.elementwise import UFUNCS
-from ndflow.ops.families.indexing import Fit
 from ndflow.ops.families.products import MATMUL
 from ndflow.ops.inference import DENSE
 from ndflow.ops.registry import Op, ViewOp
 from ndflow.ops.shapes import Axes
-from ndflow.ops.values import IMMUTABLE, Kind, Value
+from ndflow.ops.values import IMMUTABLE, Kind
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 
@@ -75,7 +74,7 @@ class NDArray(Waiting):
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, item: ArrayLike) -> bool:
-        return bool(wrap(apply_ufunc(np.equal, [self, item])).any())
+        return bool(apply_ufunc(np.equal, [self, item]).any())
 
     # Copies.
 
@@ -242,7 +241,7 @@ class NDArray(Waiting):
             out = outs[0] if outs else None
             if ufunc is np.matmul:
                 return compute(MATMUL, inputs, out)
-            return deliver(ufunc.__name__, apply_ufunc(ufunc, inputs), out, "broadcast")
+            return apply_ufunc(ufunc, inputs, out)
         if True in ours or (method == "at" and isinstance(inputs[0], Handle)):
             return NotImplemented  # NumPy would write to a copy.
         if not outs:  # With an output on the host, the wait is plainly wanted.
@@ -259,22 +258,23 @@ def compute(
     op: Op, inputs: Sequence[ArrayLike], out: NDArray | None = None, **attributes: Any
 ) -> NDArray:
     """Call an op that has one result."""
-    return deliver(op.name, dispatch.apply(op, to_values(inputs), attributes)[0], out, "exact")
+    if out is None:
+        return wrap(dispatch.apply(op, to_values(inputs), attributes)[0])
+    dispatch.apply_into(op, to_values(inputs), attributes, None, to_output(op.name, out, "exact"))
+    return out
 
 
 def view(op: ViewOp, source: ArrayLike, /, **attributes: Any) -> NDArray:
     return wrap(dispatch.take_view(op, to_values([source])[0], attributes))
 
 
-def apply_ufunc(ufunc: np.ufunc, inputs: Sequence[ArrayLike]) -> Value:
-    return dispatch.apply_elementwise(UFUNCS[ufunc], to_operands(inputs))
-
-
-def deliver(name: str, result: Value, out: NDArray | None, fit: Fit) -> NDArray:
-    """Return a result as a new array, or in `out`."""
+def apply_ufunc(
+    ufunc: np.ufunc, inputs: Sequence[ArrayLike], out: NDArray | None = None
+) -> NDArray:
+    op, operands = UFUNCS[ufunc], to_operands(inputs)
     if out is None:
-        return wrap(result)
-    store(name, result, out, fit)
+        return wrap(dispatch.apply_elementwise(op, operands))
+    dispatch.apply_elementwise(op, operands, to_output(op.name, out, "broadcast"))
     return out
 
 

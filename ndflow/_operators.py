@@ -12,11 +12,11 @@ from ndflow._convert import (
     ArrayLike,
     Handle,
     device_of,
-    store,
     to_operands,
     to_values,
 )
 from ndflow.ops import dispatch
+from ndflow.ops.dispatch import Output
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.numbers import OPERATORS
 from ndflow.ops.families.products import MATMUL
@@ -81,7 +81,8 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
         operand = other._value if isinstance(other, Handle) else other
         if value.kind is not _WRITABLE or not try_ufunc(ufunc, value, operand, in_place=True):
             dispatch.check_writable(value)
-            store(ufunc.__name__, _compute(ufunc, [self, other]), self, "broadcast")
+            operands = to_operands([self, other])
+            dispatch.apply_elementwise(UFUNCS[ufunc], operands, Output(value, "broadcast"))
         return self
 
     return method
@@ -149,7 +150,9 @@ class Operators(Handle):
         return self._product(other, self)
 
     def __imatmul__(self, other: ArrayLike) -> Self:
-        store("matmul", self._product(self, other)._value, self, "exact")
+        dispatch.apply_into(
+            MATMUL, to_values([self, other]), None, None, Output(self._value, "exact")
+        )
         return self
 
     def _product(self, left: Any, right: Any) -> Self:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ndflow._resources import Resources, Views, lend, resolve
 from ndflow.engine._backpressure import hold_back
+from ndflow.engine._failure import RESUMABLE
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
@@ -64,7 +65,7 @@ def _push(
     asynchronous: bool,
 ) -> None:
     capture.refuse("push", "make the function an op with nd.register_op")
-    if type(fn) is not FunctionType or fn.__code__.co_flags & inspect.CO_COROUTINE:
+    if type(fn) is not FunctionType or fn.__code__.co_flags & RESUMABLE:
         _check_callable(fn)
     read, written, read_views, write_views = resolve("push", reads, writes)
     views = read_views + write_views
@@ -89,7 +90,8 @@ def _push(
 
 
 def _check_callable(fn: Any) -> None:
-    if not callable(fn) or inspect.iscoroutinefunction(fn):
+    tests = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if not callable(fn) or any(test(fn) for test in tests):
         raise TypeError(f"push: fn must be a plain function, to run on a worker thread, got {fn!r}")
 
 

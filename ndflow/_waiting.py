@@ -76,7 +76,10 @@ class Waiting(Operators):
         writes have ended, their failure is raised now.
         """
         capture.refuse("clear_error", "call it before the loop or after it")
-        recovery.clear_error(self._real("clear_error()"))
+        view = self._real("clear_error()")
+        if view.kind is Kind.READ_ONLY:
+            raise ValueError("clear_error: this view is read-only; call it on the array itself")
+        recovery.clear_error(view)
 
     def wait_to_read(self, timeout: float | None = None) -> None:
         """Wait for earlier writes, and raise their failure. A timeout leaves the work running."""
@@ -100,8 +103,7 @@ class Waiting(Operators):
     def __await__(self) -> Generator[Any, None, Buffer]:
         """The awaitable `asnumpy`. Cancelling it ends the wait, not the work."""
         view = self._real("await")
-        lengthy = (size_of(view.shape) or 0) > _BRIEF_COPY_ELEMENTS
-        wait = Wait(reads_of([view]), lambda: _copy(view), queue="copy" if lengthy else None)
+        wait = Wait(reads_of([view]), lambda: _copy(view), queue=_queue_to_copy(view))
         self._value, host = yield from wait.suspend().__await__()
         return host
 
@@ -174,8 +176,15 @@ class Waiting(Operators):
 
     def _to_host(self, purpose: str) -> Buffer:
         view = self._real(purpose)
-        self._value, host = Wait(reads_of([view]), lambda: _copy(view)).block()
+        # Whoever ends the last write makes the copy, and that may be an event loop.
+        queue = _queue_to_copy(view) if view.variable.ledger else None
+        self._value, host = Wait(reads_of([view]), lambda: _copy(view), queue=queue).block()
         return host
+
+
+def _queue_to_copy(view: View) -> str | None:
+    size = size_of(view.shape)
+    return "copy" if size is None or size > _BRIEF_COPY_ELEMENTS else None
 
 
 def _copy(view: View) -> tuple[View, Buffer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ndflow.ops import capture, eager
 from ndflow.ops.capture import Placeholder
 from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.families.indexing import ASSIGN, Fit
 from ndflow.ops.families.numbers import CONVERT_NUMBER
 from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import (
@@ -37,6 +38,13 @@ Operand: TypeAlias = Value | Number
 _WEAK_TYPES: dict[str, Promotable] = {"b": np.dtype(bool), "i": int, "f": float, "c": complex}
 
 
+class Output(NamedTuple):
+    """An `out=` argument, and how a result must fit it."""
+
+    target: Value
+    fit: Fit
+
+
 def apply(
     op: Op,
     inputs: Sequence[Value],
@@ -59,7 +67,36 @@ def apply(
     return results
 
 
-def apply_elementwise(op: ElementwiseOp, operands: Sequence[Operand]) -> Value:
+def apply_into(
+    op: Op,
+    inputs: Sequence[Value],
+    attributes: Attributes | None,
+    device: Device | None,
+    out: Output,
+) -> Value:
+    """Call an op that has one result, and write that to `out`, as one atomic update."""
+    call, late = _call(op, attributes)
+    device = device or common_device(op.name, inputs)
+    (result,) = plan_for(call, [*inputs, *late], device).types
+    if not np.can_cast(result.dtype, out.target.dtype, "same_kind"):
+        raise TypeError(
+            f"{op.name}: cannot cast the result from {result.dtype} to {out.target.dtype} with "
+            "casting rule 'same_kind'; compute a new array, or convert with astype"
+        )
+    how = {"fit": out.fit, "of": op.name}
+    if is_capturing():
+        write(ASSIGN, out.target, apply(op, inputs, attributes, device), how)
+    else:
+        check_writable(out.target)
+        common_device(op.name, [out.target, *inputs])
+        target, *views = as_views([out.target, *inputs, *late])
+        eager.compute_into(call, views, device, Call(ASSIGN, how), target)
+    return out.target
+
+
+def apply_elementwise(
+    op: ElementwiseOp, operands: Sequence[Operand], out: Output | None = None
+) -> Value:
     """Call an elementwise op, on arrays and on Python numbers, which promote weakly."""
     device = common_device(op.name, [item for item in operands if isinstance(item, Value)])
     try:
@@ -72,6 +109,8 @@ def apply_elementwise(op: ElementwiseOp, operands: Sequence[Operand]) -> Value:
             inputs.append(_for_comparison(operand, dtype, device))
         else:
             inputs.append(as_dtype(op.name, operand, dtype, device))
+    if out is not None:
+        return apply_into(op, inputs, None, device, out)
     return apply(op, inputs, None, device)[0]
 
 

@@ -31,7 +31,8 @@ from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.native import launch
-from ndflow.ops.registry import Call, WriteOp
+from ndflow.ops.registry import WriteOp
+from ndflow.ops.tasks import Task
 from ndflow.ops.view import TrackedChunk, View, reads_of
 
 _MOST_HELD = 64
@@ -43,7 +44,8 @@ _MOST_RECOMPUTED = 8
 class Held:
     """A call that has been made but not yet pushed."""
 
-    def __init__(self, call: Call, result: View) -> None:
+    def __init__(self, task: Task) -> None:
+        call, result = task.call, _result_of(task)
         self.call = launch.as_elementwise(call, result.dtype)
         self.type = result.type
         self.chunk = weakref.ref(result.chunk)
@@ -61,32 +63,33 @@ class Held:
 _held: list[Held] = scheduler.held
 
 
-def hold(call: Call, inputs: Sequence[View], result: View) -> None:
-    """Take a call whose plan is native. `result` is its new output, or a write's target."""
+def hold(group: list[Task]) -> None:
+    """Take tasks whose plans are native. It empties the list, so that temporaries are dropped."""
     hold_back()
-    scheduler.atomically(_add, Held(call, result), inputs, result)
+    scheduler.atomically(_add, [(Held(task), task) for task in group])
     if settings.serial or not _timer.restart():
         scheduler.release_held()
+    group.clear()
 
 
-def release_writers_of(views: Sequence[View]) -> None:
-    """Release the held calls if reading `views` may have to wait for one."""
-    if scheduler.postponed or (_held and any(view.chunk.held for view in views)):
-        scheduler.release_held()
+def _add(group: list[tuple[Held, Task]]) -> None:
+    first, last = group[0][0], _held[-1] if _held else None
+    is_cut = last is not None and (
+        last.writes or last.operation.scope is not first.operation.scope or len(_held) >= _MOST_HELD
+    )
+    if is_cut and first not in _held:
+        _link_held()
+    for held, task in group:
+        result, inputs = _result_of(task), task.inputs[held.writes :]
+        if held not in _held[-len(group) :]:
+            held.inputs = [_source(view, result) for view in inputs]
+            _held.append(held)
+        result.chunk.held = held
 
 
-def _add(held: Held, inputs: Sequence[View], result: View) -> None:
-    last = _held[-1] if _held else None
-    if last is not held:
-        if last and (
-            last.writes
-            or last.operation.scope is not held.operation.scope
-            or len(_held) >= _MOST_HELD
-        ):
-            _link_held()
-        held.inputs = [_source(view, result) for view in inputs]
-        _held.append(held)
-    result.chunk.held = held
+def _result_of(task: Task) -> View:
+    """Return a task's new output, or a write's target."""
+    return (task.outputs or task.inputs)[0]
 
 
 def _source(view: View, result: View) -> View | Held:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ndflow.engine._monitor import is_inside, lock
+from ndflow.engine._monitor import is_inside, let_go, lock, locked
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
 from ndflow.engine._settings import settings
@@ -34,26 +34,36 @@ _new = object.__new__
 _SCALAR = Kind.SCALAR
 
 
-def try_task(task: Task) -> bool:
-    """Run a task now if that is possible and quick."""
-    if task.plan.work > INLINE_WORK or settings.serial or scheduler.postponed or is_inside():
+def try_tasks(group: list[Task]) -> bool:
+    """Run tasks now if that is possible and quick. Only the last may be a write."""
+    for task in group:
+        if task.plan.work > INLINE_WORK:
+            return False
+    if settings.serial or scheduler.postponed or is_inside() or _scope().cancelled_by():
         return False
-    if _scope().cancelled_by():
-        return False
-    with lock:
+    return locked(_run_if_free, group)
+
+
+def _run_if_free(group: list[Task]) -> bool:
+    for task in group:
         writing = not task.outputs
+        if writing and scheduler.held:
+            return False
         for view in task.inputs:
             if not _is_free(view, writing):
                 return False
             writing = False
-        started = perf_counter_ns() if scheduler.recorder else 0
-        try:
+    started = perf_counter_ns() if scheduler.recorder else 0
+    try:
+        for task in group:
             if not _run(task.run, INLINE_WORK):
                 return False
-        except Exception:
-            return False
-        if scheduler.recorder:
+    except Exception:
+        return False
+    if scheduler.recorder:
+        for task in group:
             scheduler.recorder.add_inline(task.operation(), started)
+            started = perf_counter_ns()
     return True
 
 
@@ -71,7 +81,7 @@ def try_ufunc(
 ) -> Any:
     """Apply `ufunc` to a value and, if given, a value or a Python number. None declines.
 
-    This is `try_task` for the commonest call of all, on whole small arrays. The ufunc takes half
+    This is `try_tasks` for the commonest call of all, on whole small arrays. The ufunc takes half
     a microsecond, so here every call and object counts, and NumPy's own checks stand in for a
     plan. Such an array is never the result of a held call, though it may be an input of one.
     """
@@ -97,23 +107,26 @@ def try_ufunc(
         right, other = second, chunk
     else:
         return None
-    with lock:
-        if (variable := chunk.variable) is not None and (variable.ledger or variable.stains):
-            return None
-        if (variable := other.variable) is not None and (variable.ledger or variable.stains):
-            return None
-        if in_place and scheduler.held:
-            return None
-        try:
+    try:
+        with lock:
+            if (variable := chunk.variable) is not None and (variable.ledger or variable.stains):
+                return None
+            if (variable := other.variable) is not None and (variable.ledger or variable.stains):
+                return None
             if in_place:
+                if scheduler.held:
+                    return None
                 _run(ufunc, left, right, left)
                 return first
             if right is None:
                 result = _run(ufunc, left)
             else:
                 result = _run(ufunc, right, left) if reflected else _run(ufunc, left, right)
-        except Exception:
-            return None
+    except Exception:
+        return None
+    except BaseException:
+        let_go()
+        raise
     view = _new(View)
     view.chunk = made = _new(TrackedChunk)
     view.shape = made.shape = shape = result.shape

@@ -29,11 +29,12 @@ class Stream:
     __slots__ = ("_branches", "_calls", "_seed")
 
     def __init__(self, seed: int | Branch | None) -> None:
-        """Start again from a seed, from a branch of another stream, or from entropy."""
+        self.restart(seed)
+
+    def restart(self, seed: int | Branch | None) -> None:
+        """Start from a seed, from a branch of another stream, or from entropy."""
         self._seed = int.from_bytes(os.urandom(16)) if seed is None else seed
         self._calls, self._branches = itertools.count(1), itertools.count(1)
-
-    restart = __init__
 
     def next_key(self) -> Key:
         return Key(self._resolved_seed(), next(self._calls))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from ndflow.engine._failure import Failure, add_note
-from ndflow.engine._monitor import lock
+from ndflow.engine._monitor import locked
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
@@ -22,15 +24,16 @@ class _Recovery(Part):
         if failure or not stains or failure_in(view.prerequisites()):
             return
         elements = view.elements()
-        for stain in stains.among(elements):
-            if stain.intact:
-                stain.failure.observe()
+        with suppress(MemoryError):
+            for stain in stains.among(elements):
+                if stain.intact:
+                    stain.failure.observe()
         view.restain(stains.where(elements, lambda stain: bool(stain and stain.intact)), None)
 
 
 def clear_error(view: View) -> None:
     is_ready = Wait(reads_of([view]), nothing).is_needless()
-    lost = _lost(view) if is_ready else None
+    lost = locked(_lost, view) if is_ready else None
     scheduler.push(
         Operation("clear_error", user_site(), None, None, view.prerequisites(), [_Recovery(view)])
     )
@@ -41,7 +44,6 @@ def clear_error(view: View) -> None:
 
 
 def _lost(view: View) -> Failure | None:
-    with lock:
-        stains: Stains | None = view.variable.stains
-        found = stains.among(view.elements()) if stains else []
-        return next((stain.failure for stain in found if not stain.intact), None)
+    stains: Stains | None = view.variable.stains
+    found = stains.among(view.elements()) if stains else []
+    return next((stain.failure for stain in found if not stain.intact), None)

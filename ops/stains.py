@@ -12,6 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -74,12 +75,14 @@ class Stains:
         if self._labels is None:
             return elements if test(self._stains.get(_OLDEST)) else _NO_ELEMENTS
         passing = [label for label in (*self._stains, self._good) if test(self._stains.get(label))]
-        passes = np.isin(self._labels_of(elements), passing)
-        if elements is None:
-            return np.flatnonzero(passes)
-        if isinstance(elements, Layout):
-            return np.unique(elements.positions(lambda all: all[passes]))
-        return elements[passes]
+        with suppress(MemoryError):  # They then stay as they are.
+            passes = np.isin(self._labels_of(elements), passing)
+            if elements is None:
+                return np.flatnonzero(passes)
+            if isinstance(elements, Layout):
+                return np.unique(elements.positions(lambda all: all[passes]))
+            return elements[passes]
+        return _NO_ELEMENTS
 
     def overwrite(self, elements: Layout | Buffer, stain: Stain | None, size: int) -> None:
         """Give one or more `elements`, of a chunk that has `size`, this stain or none."""

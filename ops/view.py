@@ -186,7 +186,7 @@ class View(Value):
                 stains = Stains(stain)
             elif 0 not in elements.shape:
                 stains.overwrite(elements, stain, self.element_count())
-        except MemoryError:  # With no room for labels, all that can be said is that it has failed.
+        except (MemoryError, ValueError):  # With no room for labels, all of it has failed.
             stains = Stains(stain._replace(intact=False)) if stain else stains
         variable.stains = stains or None
 

@@ -60,7 +60,9 @@ MUTATIONS = {
     "spared-write-dropped": Mutation(
         "engine/_triage.py", "return is_sponsored or not all(", "return is_sponsored and not all("
     ),
-    "spared-input-dropped": Mutation("engine/_triage.py", "if is_needed and ", "if False and "),
+    "spared-input-dropped": Mutation(
+        "engine/_triage.py", "for other in needed:", "for other in needed[:0]:"
+    ),
     # Failures.
     "failure-never-reported": Mutation("engine/_scope.py", "self.unseen.add(failure)", "pass"),
     "failure-outlives-write": Mutation(

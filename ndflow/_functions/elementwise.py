@@ -9,7 +9,7 @@ import numpy as np
 
 from ndflow._convert import ArrayLike, Handle, to_operands, to_value
 from ndflow._functions.selection import nonzero
-from ndflow._ndarray import NDArray, apply_ufunc, compute, deliver, wrap
+from ndflow._ndarray import NDArray, apply_ufunc, compute, wrap
 from ndflow.ops import dispatch
 from ndflow.ops.families.elementwise import ROUND, WHERE
 from ndflow.ops.inline import try_ufunc
@@ -30,8 +30,8 @@ def _name_after(ufunc: np.ufunc, function: Any) -> None:
 
 def _unary(ufunc: np.ufunc) -> _Unary:
     def function(x: ArrayLike, /, out: NDArray | None = None) -> NDArray:
-        quick = try_ufunc(ufunc, x._value) if isinstance(x, Handle) else None
-        return deliver(ufunc.__name__, quick or apply_ufunc(ufunc, [x]), out, "broadcast")
+        quick = try_ufunc(ufunc, x._value) if out is None and isinstance(x, Handle) else None
+        return wrap(quick) if quick else apply_ufunc(ufunc, [x], out)
 
     _name_after(ufunc, function)
     return function
@@ -40,9 +40,9 @@ def _unary(ufunc: np.ufunc) -> _Unary:
 def _binary(ufunc: np.ufunc) -> _Binary:
     def function(x1: ArrayLike, x2: ArrayLike, /, out: NDArray | None = None) -> NDArray:
         quick = None
-        if isinstance(x1, Handle) and x2 is not None:
+        if out is None and isinstance(x1, Handle) and x2 is not None:
             quick = try_ufunc(ufunc, x1._value, x2._value if isinstance(x2, Handle) else x2)
-        return deliver(ufunc.__name__, quick or apply_ufunc(ufunc, [x1, x2]), out, "broadcast")
+        return wrap(quick) if quick else apply_ufunc(ufunc, [x1, x2], out)
 
     _name_after(ufunc, function)
     return function
@@ -133,10 +133,9 @@ def clip(
         limits = np.iinfo(result.dtype)
         min = None if type(min) is int and min <= limits.min else min
         max = None if type(max) is int and max >= limits.max else max
-    result = result.copy() if min is None else maximum(result, min)
-    return deliver(
-        "clip", (result if max is None else minimum(result, max))._value, out, "broadcast"
-    )
+    if max is None:
+        return maximum(result, result if min is None else min, out)
+    return minimum(result if min is None else maximum(result, min), max, out)
 
 
 def round(a: ArrayLike, decimals: int = 0, out: NDArray | None = None) -> NDArray:

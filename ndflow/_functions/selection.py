@@ -6,7 +6,7 @@ from typing import Any
 
 from ndflow._convert import ArrayLike, device_of, to_value
 from ndflow._indexing import index_array
-from ndflow._ndarray import NDArray, compute, deliver, wrap
+from ndflow._ndarray import NDArray, compute, wrap
 from ndflow.ops import dispatch
 from ndflow.ops.families import masks
 from ndflow.ops.families.indexing import TAKE
@@ -45,9 +45,9 @@ def take(
     """Pick by position along `axis`, or from the flattened array."""
     device = device_of([a, indices])
     positions, extremes = index_array(indices, device)
-    attributes = {"axis": axis, "extremes": extremes}
-    (result,) = dispatch.apply(TAKE, [to_value(a, device), positions], attributes)
-    return deliver("take", result, out, "exact")
+    return compute(
+        TAKE, [wrap(to_value(a, device)), wrap(positions)], out, axis=axis, extremes=extremes
+    )
 
 
 def sort(

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ndflow._stress import StressError
+from ndflow.engine._monitor import lock
 from ndflow.engine._operation import Operation
 from ndflow.engine._recorder import Event, Recorder
 from ndflow.engine._scheduler import scheduler
@@ -74,11 +75,11 @@ class Timeline(Recorder):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with scheduler.lock:
+        with lock:
             before, scheduler.recorder = scheduler.recorder, self
             scheduler.refresh_shortcut()
         yield
-        with scheduler.lock:
+        with lock:
             scheduler.recorder = before
             scheduler.refresh_shortcut()
 

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 
 from ndflow.engine._backpressure import hold_back
-from ndflow.engine._failure import Cancelled, Failure, add_note
+from ndflow.engine._failure import Failure, add_note, cancellation
 from ndflow.engine._monitor import lock
 from ndflow.engine._operation import FUNCTION, LOOP, SERVICE, Operation, ages
 from ndflow.engine._scheduler import scheduler
@@ -172,7 +172,7 @@ class Driver:
         if self._scope.failure:
             raise _Failed
         if self._operation.is_stopped():
-            raise Cancelled("its scope was cancelled")
+            raise cancellation()
 
     # The life of the operation.
 

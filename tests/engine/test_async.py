@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 import ndflow as nd
-from ndflow.engine._scheduler import scheduler
+from ndflow.engine._monitor import lock
 from tests.helpers import DEADLINE, fail, occupy_worker
 
 
@@ -124,7 +124,7 @@ def test_a_waiter_whose_loop_closes_holds_nobody_up(gate):
     gate.open()
     x.wait_to_read(DEADLINE)
     assert (x.item(), task.done()) == (2.0, False)
-    with scheduler.lock:  # The garbage collector may close the task at any point.
+    with lock:  # The garbage collector may close the task at any point.
         task.get_coro().close()
 
 

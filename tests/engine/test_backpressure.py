@@ -1,6 +1,8 @@
 import asyncio
 import itertools
+import queue
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -8,11 +10,11 @@ import trio
 import trio.testing
 
 import ndflow as nd
-from ndflow.engine import Var
+from ndflow.engine import Var, _backpressure
 from ndflow.engine._operation import KERNEL, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import root_scope
-from tests.helpers import DEADLINE, Gate, occupy_worker
+from tests.helpers import DEADLINE, Gate, endless, occupy_worker, until
 
 
 def test_a_caller_is_held_back_while_the_queue_moves(monkeypatch):
@@ -208,3 +210,66 @@ def test_a_stuck_queue_is_seen_through_work_that_does_move(gate, monkeypatch):
         a[row] += nd.sort(nd.ones(10_000))[:3]  # Only the write is stuck.
     gate.open()
     assert a.sum().item() == 90
+
+
+def test_a_queue_that_moves_slowly_by_itself_still_holds_back(monkeypatch):
+    clock, callbacks, most = [0.0], queue.SimpleQueue(), 0
+
+    def look(wait, seconds):
+        """Pass the time on a clock of its own. One `done` comes in four times the patience."""
+        clock[0] += seconds
+        if round(clock[0] / seconds) % 8 == 0:
+            callbacks.get(timeout=DEADLINE)()
+            until(lambda: len(root_scope.operations) < count)
+
+    nd.configure(max_pending_ops=4)
+    variable = Var()
+    with monkeypatch.context() as patch:
+        patch.setattr(_backpressure, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+        patch.setattr(_backpressure, "_room", _backpressure._Room())
+        patch.setattr(_backpressure.Wait, "block", look)
+        patch.setattr(scheduler, "is_busy", lambda: False)
+        for _ in range(200):
+            count = len(root_scope.operations)
+            most = max(most, count)
+            nd.push_async(callbacks.put, writes=[variable])
+    while root_scope.operations:
+        count = len(root_scope.operations)
+        callbacks.get(timeout=DEADLINE)()
+        until(lambda count=count: len(root_scope.operations) < count)
+    assert most <= 32
+
+
+async def test_throttle_passes_as_soon_as_there_is_room_and_in_order(gate):
+    nd.configure(max_pending_ops=10)
+    brief, passed = Gate(), []
+    for holder in [gate] * 8 + [brief] * 4:
+        holder.hold(Var())
+
+    async def request(number, timeout):
+        with timeout:
+            await nd.throttle()
+            passed.append(number)
+
+    timeouts = [trio.CancelScope() for _ in range(5)]
+    with trio.fail_after(DEADLINE):
+        async with trio.open_nursery() as nursery:
+            for number, timeout in enumerate(timeouts):
+                nursery.start_soon(request, number, timeout)
+                await trio.testing.wait_all_tasks_blocked()
+            timeouts[0].cancel()
+            timeouts[2].cancel()
+            await trio.testing.wait_all_tasks_blocked()
+            brief.open()
+    assert passed == [1, 3, 4]
+
+
+async def test_an_endless_loop_over_a_large_input_shuts_nobody_out():
+    nd.configure(max_pending_bytes=10_000)
+    with trio.fail_after(DEADLINE):
+        async with nd.scope() as scope:
+            data = nd.array(np.ones(5000))
+            endless(lambda: data[0])
+            await nd.throttle()
+            assert not scope.cancelled
+            scope.cancel()

@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 
 import pytest
@@ -67,6 +68,7 @@ def test_clear_error_lets_a_variable_be_used_again():
         (lambda done: done("text"), TypeError),
         (lambda: None, TypeError),
         (raises(SystemExit()), SystemExit),
+        (lambda done: done(asyncio.CancelledError()), RuntimeError),
     ],
 )
 def test_an_asynchronous_operation_never_loses_its_error(function, expected):
@@ -122,6 +124,7 @@ async def coroutine():
     [
         (lambda: nd.push(3), TypeError, "plain function"),
         (lambda: nd.push(coroutine), TypeError, "plain function"),
+        (lambda: nd.push(lambda: (yield)), TypeError, "plain function"),
         (lambda: nd.push(print, reads=["x"]), TypeError, "got str"),
         (lambda: nd.push(print, device="cpu"), TypeError, r"nd.cpu\(0\)"),
         (lambda: nd.push(print, priority="high"), TypeError, "priority"),

@@ -11,7 +11,7 @@ import pytest
 
 import ndflow as nd
 from ndflow.engine import Var
-from ndflow.engine._monitor import is_inside
+from ndflow.engine._monitor import is_inside, lock
 from ndflow.storage.pool import Pool
 from tests.helpers import DEADLINE, LARGE, Gate, assert_same, run_python
 
@@ -42,10 +42,10 @@ def interrupted(point, action, handler=control_c):
     return bool(came)
 
 
-def each_point(attempt):
+def each_point(attempt, least=10):
     """Call `attempt(point)` until it says that the action had ended before that point."""
     count = next(point for point in itertools.count() if not attempt(point))
-    assert count > 10
+    assert count > least
 
 
 @pytest.mark.parametrize("blocked", [False, True])
@@ -193,16 +193,40 @@ def test_a_handler_may_use_ndflow_at_any_point(size, call):
     each_point(attempt)
 
 
+@pytest.mark.parametrize("size", [4, 20_000, LARGE])
+@pytest.mark.parametrize(
+    "update",
+    [lambda w: w.__iadd__(1), lambda w: nd.add(w, 1, out=w), lambda w: w[::-1].__isub__(-1)],
+    ids=["operator", "out", "view"],
+)
+def test_another_threads_update_never_comes_in_the_middle_of_one(size, update):
+    def attempt(point):
+        w = nd.array(np.zeros(size))
+        other = threading.Thread(target=update, args=[w])
+
+        def switch():
+            other.start()
+            if not is_inside():
+                other.join(DEADLINE)
+
+        if came := interrupted(point, partial(update, w), switch):
+            other.join(DEADLINE)
+        assert_same(w, np.full(size, 1.0 + came))
+        return came
+
+    each_point(attempt, least=5)
+
+
 def test_a_push_that_is_postponed_runs_without_a_further_call():
     ran = threading.Event()
-    with nd.engine._monitor.lock:
+    with lock:
         nd.push(ran.set)
     assert ran.wait(DEADLINE)
 
 
 def test_a_wait_inside_the_engine_raises():
     x = nd.ones(1)
-    with nd.engine._monitor.lock, pytest.raises(RuntimeError, match="finalizer"):
+    with lock, pytest.raises(RuntimeError, match="finalizer"):
         x.asnumpy()
 
 

@@ -273,3 +273,42 @@ def test_running_out_of_memory_fails_one_result_and_empties_the_pool_first():
                 print("MemoryError")
     """)
     assert result.stdout.splitlines() == ["(1,) None", *["MemoryError"] * 2, "(1,) None"]
+
+
+def test_exit_waits_for_asynchronous_work_while_it_moves_but_not_for_daemon_threads():
+    result = run_python("""
+        import queue, threading, time
+        order, backlog, callbacks = nd.engine.Var(), nd.engine.Var(), queue.SimpleQueue()
+
+        def device():
+            while True:
+                time.sleep(0.1)
+                callbacks.get()()
+                if exiting:
+                    nd.push_async(lambda done: None, writes=[backlog])
+
+        exiting = []
+        threading.Thread(target=device, daemon=True).start()
+        for number in range(30):
+            nd.push_async(callbacks.put, writes=[order])
+            if number == 10:
+                nd.push(lambda: exiting.append(True), [order])
+        nd.push(lambda: print("all done"), [order])
+    """)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "all done\n", "")
+
+
+def test_ctrl_c_in_a_nursery_counts_as_ctrl_c():
+    result = run_python("""
+        import threading, trio
+
+        async def main():
+            started = threading.Event()
+            async with nd.scope(), trio.open_nursery():
+                nd.push(lambda: (started.set(), threading.Event().wait()), name="stuck")
+                started.wait()
+                raise KeyboardInterrupt
+
+        trio.run(main)
+    """)
+    assert "at exit, this had not ended: operation 'stuck'" in result.stderr

@@ -1,3 +1,4 @@
+import random
 import threading
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import ndflow as nd
 from ndflow.engine import _regions
+from ndflow.engine._monitor import lock
 from ndflow.engine._scheduler import scheduler
 from tests.helpers import DEADLINE, assert_same
 
@@ -71,6 +73,10 @@ PATTERNS = {
         nothing, *([[a]] if i < n / 2 else [[], [a[i]]])
     ),
     "rows, then columns": lambda a, i, n: nd.push(nothing, writes=[a[i] if i < n / 2 else a[:, i]]),
+    "a column among cells": lambda a, i, n: (
+        [nd.push(nothing, writes=[a[i, j, ...]]) for j in (0, 1)],
+        nd.push(nothing, [a[:, 0]]),
+    ),
     "growing prefixes": lambda a, i, n: nd.push(nothing, [a[:i]], [a[i]]),
     "shrinking suffixes": lambda a, i, n: nd.push(nothing, [a[i + 1 :]], [a[i]]),
 }
@@ -89,9 +95,32 @@ def test_the_work_of_a_push_does_not_follow_what_is_pending(monkeypatch, gate, p
         comparisons.clear()
         for i in range(n):
             pattern(a, i, n)
-        with scheduler.lock:
+        with lock:
             links = sum(len(other.blockers) for other in scheduler.pending if other not in before)
         return (links + len(comparisons)) / n
 
     # Sixteen times as many are pending. A tree's depth may add a little.
     assert work_per_push(3200) <= 2.5 * work_per_push(200)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_index_finds_and_forgets_every_claim(monkeypatch, seed):
+    monkeypatch.setattr(_regions, "FAN_OUT", 3)
+    chance, index, boxes = random.Random(seed), _regions.RegionIndex(), {}
+
+    def flatten(found):
+        return {n for item in found for n in (item if type(item) is frozenset else [item])}
+
+    for number in range(2000):
+        low, column = chance.randrange(200), chance.randrange(3)
+        boxes[number] = (low, low + 1), (column, column + 1)
+        index.add(number, boxes[number], alone=False)
+        if len(boxes) > 100:
+            gone = chance.choice(list(boxes))
+            index.discard(gone, boxes.pop(gone))
+        query = chance.choice([(0, 200), (low, low + 50)]), (column, column + 1)
+        found = flatten(index.overlapping(query, lambda items: frozenset(flatten(items))))
+        assert found & boxes.keys() == {n for n in boxes if _regions.overlap(query, boxes[n])}
+    for number, box in boxes.items():
+        index.discard(number, box)
+    assert not index

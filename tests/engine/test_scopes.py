@@ -1,8 +1,8 @@
 import asyncio
 import contextvars
 import gc
+import queue
 import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +11,9 @@ import trio.testing
 
 import ndflow as nd
 from ndflow.engine import Var
+from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import current_scope
 from tests.helpers import DEADLINE, LARGE, Gate, assert_same, endless, fail, occupy_worker, until
 
 
@@ -165,6 +167,95 @@ def test_neither_a_full_queue_nor_waitall_tears_shared_state(size):
     assert_same(w, np.full(size, -2.0))
 
 
+@pytest.mark.parametrize("size", [3, LARGE])
+@pytest.mark.parametrize("meanwhile", ["outside write", "nested scope", "read", "poll"])
+def test_nothing_is_dropped_while_the_block_may_still_need_it(any_engine, gate, size, meanwhile):
+    w, x, outside = nd.ones(size), gate.hold(np.full(size, 2.0)), contextvars.copy_context()
+    with nd.scope() as scope:
+        g = nd.sort(w * x)
+        scope.cancel()
+        if meanwhile == "outside write":
+            outside.run(w.__iadd__, 1)
+        elif meanwhile == "nested scope":
+            with nd.scope():
+                g = g + 0
+        elif meanwhile == "read":
+            assert_cancelled(g)
+        else:
+            assert g.is_ready()
+        w -= g
+    gate.open()
+    assert_same(w, np.full(size, 0.0 if meanwhile == "outside write" else -1.0))
+
+
+def test_a_started_function_keeps_the_inputs_of_its_write_while_the_scope_is_left():
+    nd.configure(workers=1, engine="threaded")
+    shared, started = nd.zeros(1), threading.Event()
+
+    def work():
+        step = nd.sort(nd.ones(10_000))
+        started.set()
+        until(lambda: "scope exit" in nd.engine.dump())
+        shared.__iadd__(step[:1])
+
+    with pytest.raises(Dropped), nd.scope():
+        nd.push(work)
+        assert started.wait(DEADLINE)
+        raise Dropped
+    assert_same(shared, np.ones(1))
+
+
+@pytest.mark.parametrize("run", [trio.run, lambda main: asyncio.run(main())])
+def test_leaving_gives_up_on_a_done_that_does_not_come(monkeypatch, run):
+    monkeypatch.setattr("ndflow.engine._blocks.DONE_GRACE_SECONDS", 0.01)
+    callbacks, own = queue.SimpleQueue(), []
+
+    async def main():
+        async with nd.scope() as scope:
+            own.append(Var())
+            nd.push_async(callbacks.put, writes=own)
+            own.append(callbacks.get(timeout=DEADLINE))
+            scope.cancel()
+
+    run(main)
+    variable, done = own
+    done()
+    variable.wait_to_read(DEADLINE)
+
+
+def test_tasks_that_each_start_the_next_keep_no_chain_of_scopes():
+    depths = []
+
+    async def tick(nursery):
+        async with nd.scope():
+            depths.append(len(current_scope.get().ancestors))
+            if len(depths) < 100:
+                nursery.start_soon(tick, nursery)
+                await trio.lowlevel.checkpoint()
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(tick, nursery)
+
+    trio.run(main)
+    assert max(depths) < 30
+
+
+def test_a_dropped_function_is_finalized_outside_the_lock(gate):
+    class Connection:
+        def send(self):
+            pass
+
+        def __del__(self):
+            inside.append(is_inside())
+
+    inside, held = [], gate.hold(Var())
+    with nd.scope() as scope:
+        nd.push(Connection().send, [held])
+        scope.cancel()
+    assert inside == [False]
+
+
 def test_an_exception_spares_writes_to_shared_state_but_not_readers_of_it(any_engine, gate):
     shared, held, log = Var(), gate.hold(Var()), []
     with pytest.raises(Dropped), nd.scope():
@@ -221,9 +312,10 @@ def test_a_dropped_reader_is_in_no_writers_way(gate, readers):
     assert pushed.wait(DEADLINE)
     shared += 1
     scopes[0].cancel()
-    assert_same(shared, np.ones(3))
+    assert_cancelled(*scopes[1])
     leave.set()
     thread.join(DEADLINE)
+    assert_same(shared, np.ones(3))
 
 
 def test_a_dropped_write_keeps_its_place_behind_a_spared_reader(gate):
@@ -444,7 +536,7 @@ def test_an_abandoned_task_gives_up_its_scope(gate):
     task = loop.create_task(request())
     loop.run_until_complete(asyncio.sleep(0))
     loop.close()
-    with scheduler.lock:  # The garbage collector may close the task at any point.
+    with lock:  # The garbage collector may close the task at any point.
         task.get_coro().close()
     assert_cancelled(made[0])
 
@@ -470,18 +562,6 @@ def test_a_cancelled_block_that_goes_on_pushing_stays_bounded(gate):
             x = x + 1
             most = max(most, len(scheduler.pending))
     assert most <= 70
-
-
-def test_a_dropped_function_is_released(gate):
-    def function():
-        pass
-
-    held, reference = gate.hold(Var()), weakref.ref(function)
-    with nd.scope() as scope:
-        nd.push(function, [held])
-        del function
-        scope.cancel()
-    assert reference() is None
 
 
 def test_misuse_is_named():

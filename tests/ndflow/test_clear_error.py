@@ -87,3 +87,8 @@ def test_a_read_raises_the_failure_of_its_first_failed_element():
     for view, message in (a, "later"), (a[::-1], "earlier"):
         with pytest.raises(KeyError, match=message):
             view.wait_to_read(DEADLINE)
+
+
+def test_a_read_only_view_is_refused():
+    with pytest.raises(ValueError, match="read-only"):
+        nd.broadcast_to(nd.ones(2), (2, 2)).clear_error()

@@ -1,5 +1,6 @@
 """A failure sticks to exactly the elements that would have been written."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -119,3 +120,29 @@ def test_neither_a_failure_nor_a_capture_keeps_inputs_alive():
             assert nd.memory_stats().in_use == 0
     finally:
         gc.enable()
+
+
+def test_a_failure_of_part_of_an_impossible_array_harms_no_worker():
+    huge = nd.zeros((2**31, 2**31), nd.int8)
+    huge[0, 0] = 1
+    with pytest.raises(MemoryError):
+        huge.wait_to_read(DEADLINE)
+    with contextlib.suppress(MemoryError):
+        nd.waitall()
+
+
+def test_the_cause_of_a_failure_keeps_no_buffer_alive():
+    def inner(buffer):
+        raise KeyError
+
+    def outer(buffer):
+        try:
+            inner(buffer)
+        except KeyError as error:
+            raise OSError from error
+
+    device, variable = nd.cpu(31), nd.engine.Var()
+    nd.push(outer, [nd.ones(LARGE, device=device)], [variable])
+    with pytest.raises(OSError, match=r"^"):
+        variable.wait_to_read(DEADLINE)
+    assert nd.memory_stats(device).in_use == 0
