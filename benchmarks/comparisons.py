@@ -26,8 +26,11 @@ class Row(NamedTuple):
 
 def _push_rows(shape: str) -> list[Row]:
     few, many = ("ndflow_push", shape, 10**4), ("ndflow_push", shape, 10**6)
+    title = f"`push`, {shape} of 10^4, µs each"
     return [
-        Row(f"`push`, {shape} of 10^4, µs each", few, "Dask", ("dask_push", shape, 10**3), 1 / 50),
+        # Dask's cost per task grows with their number.
+        Row(title, few, "Dask, 10^4", ("dask_push", shape, 10**4), 1 / 50),
+        Row(title, few, "Dask, 10^3", ("dask_push", shape, 10**3), 1 / 50),
         Row(f"`push`, {shape} of 10^6, µs each", many, "10^4", few, FLAT),
     ]
 

@@ -6,16 +6,19 @@ Usage: python -m benchmarks.probes PROBE [ARGUMENT ...], with the arguments in J
 from __future__ import annotations
 
 import json
+import math
 import os
 import resource
 import sys
 import threading
 import time
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import trio
+import trio.testing
 from threadpoolctl import threadpool_limits
 
 import ndflow as nd
@@ -23,21 +26,21 @@ from benchmarks import workloads
 from benchmarks.libraries import LIBRARIES
 from examples import cholesky
 
-LEAST_SECONDS = 2
+LEAST_SECONDS = 3
 MATRIX_ROWS, TILE_ROWS = 4096, 512
 TICK_SECONDS, TICKS = 0.001, 1000
 
 
-def best_seconds(
+def timings(
     run: Callable[..., object], prepare: Callable[[], tuple[Any, ...]] = tuple
-) -> float:
+) -> list[float]:
     times: list[float] = []
-    while len(times) < 3 or sum(times) < LEAST_SECONDS:
+    while sum(times) < LEAST_SECONDS:
         arguments = prepare()
         start = time.perf_counter()
         run(*arguments)
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times
 
 
 def nothing(*arguments: object) -> None:
@@ -55,7 +58,7 @@ def ndflow_cholesky(workers: int | None) -> float:
         return matrix
 
     check_factor(run(nd.array(host)).asnumpy(), host)
-    return 1000 * best_seconds(run, lambda: (nd.array(host),))
+    return 1000 * min(timings(run, lambda: (nd.array(host),)))
 
 
 def dask_cholesky() -> float:
@@ -88,7 +91,7 @@ def dask_cholesky() -> float:
 
     with threadpool_limits(1):  # as Dask advises
         check_factor(run(host.copy()), host)
-        return 1000 * best_seconds(run, lambda: (host.copy(),))
+        return 1000 * min(timings(run, lambda: (host.copy(),)))
 
 
 def check_factor(factor: Any, host: Any) -> None:
@@ -96,7 +99,7 @@ def check_factor(factor: Any, host: Any) -> None:
 
 
 def ndflow_push(shape: str, count: int) -> float:
-    """Microseconds to push and run one function."""
+    """Microseconds to push and run one function. It is a mean: a best would favour short runs."""
 
     def run() -> None:
         source = nd.engine.Var()
@@ -108,7 +111,7 @@ def ndflow_push(shape: str, count: int) -> float:
                 nd.push(nothing, reads=[source])
         nd.waitall()
 
-    return 1e6 * best_seconds(run) / count
+    return 1e6 * fmean(timings(run)) / count
 
 
 def dask_push(shape: str, count: int) -> float:
@@ -123,7 +126,7 @@ def dask_push(shape: str, count: int) -> float:
             tasks.append(task(tasks[-1 if shape == "chain" else 0]))
         dask.compute(*tasks[-1 if shape == "chain" else 0 :], scheduler="threads")
 
-    return 1e6 * best_seconds(run) / count
+    return 1e6 * fmean(timings(run)) / count
 
 
 def backlog(count: int, figure: str) -> float:
@@ -152,6 +155,9 @@ def lateness(workload: str, library: str, workers: int | None = None) -> float:
     shapes = [(2**23,)] * 3 if workload == "chain" else [(16,)] * 2
     inputs = [module.from_host(np.full(shape, 0.5, np.float32)) for shape in shapes]
     compute = {"chain": workloads.chain, "small_loop": workloads.small_loop}[workload]
+    # A small loop is serial, so it takes one for each core to keep them all busy.
+    is_spread = (workload, library, workers) == ("small_loop", "ndflow", None)
+    copies = os.cpu_count() or 1 if is_spread else 1
 
     async def once() -> Any:
         if library == "numpy":
@@ -168,8 +174,7 @@ def lateness(workload: str, library: str, workers: int | None = None) -> float:
         np.testing.assert_allclose(module.to_host(await once()), expected, rtol=1e-5)
         late = []
         async with trio.open_nursery() as nursery:
-            # One small loop is serial, so it takes one for each core to keep them all busy.
-            for _ in range(workers or os.cpu_count() or 1) if library == "ndflow" else range(1):
+            for _ in range(copies):
                 nursery.start_soon(keep_busy)
             for _ in range(TICKS):
                 start = time.perf_counter()
@@ -184,21 +189,23 @@ def lateness(workload: str, library: str, workers: int | None = None) -> float:
 def cancellation(others: int) -> float:
     """The 99th percentile, in milliseconds, from a timeout to the end of a loop's scope."""
 
-    async def endless() -> None:
-        async with nd.scope():
-            _, z = nd.while_loop(lambda z: z[0] < 3, lambda z: (None, z * 0.5 + 1), nd.ones(16))
-            for _ in range(100):
-                z = z + 1
-            await z
+    async def endless(timeout: trio.CancelScope, seconds: float) -> None:
+        with timeout:
+            async with nd.scope():
+                _, z = nd.while_loop(lambda z: z[0] < 3, lambda z: (None, z * 0.5 + 1), nd.ones(16))
+                for _ in range(20):
+                    z = z + 1
+                timeout.relative_deadline = seconds
+                await z
 
     async def measure() -> list[float]:
         delays = []
         async with trio.open_nursery() as nursery:
             for _ in range(others):
-                nursery.start_soon(endless)
-            for _ in range(100):
-                with trio.move_on_after(0.03) as timeout:
-                    await endless()
+                nursery.start_soon(endless, trio.CancelScope(), math.inf)
+            await trio.testing.wait_all_tasks_blocked()
+            for _ in range(200):
+                await endless(timeout := trio.CancelScope(), 0.01)
                 delays.append(trio.current_time() - timeout.deadline)
             nursery.cancel_scope.cancel()
         return delays

@@ -65,8 +65,7 @@ class Ledger(dict[Claimant, tuple[tuple[Bounds, bool], ...]]):
                 self.parts_read = self.parts_read or RegionIndex()
                 self.parts_read.add(claimant, box, alone=False)
             return
-        if claimant not in self:
-            self[claimant] = ()
+        self.setdefault(claimant, ())
         if writing:
             self.writer = claimant
             self.readers = self.parts_read = self.parts_written = None

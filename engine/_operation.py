@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ndflow.engine._ledger import Edge
 from ndflow.engine._scope import InnerScope, Scope, current_scope
@@ -32,6 +32,7 @@ JOIN = 4  # It does nothing but wait for many operations, on behalf of later one
 UNAFFECTED, SPARED, TOLERATED, UNDECIDED, DROPPED = range(5)
 
 ages = itertools.count()
+_NO_BLOCKERS: dict[Operation, Edge] = {}
 
 current_operation: ContextVar[Operation | None] = ContextVar("ndflow.operation", default=None)
 
@@ -61,6 +62,7 @@ class Operation:
         "awaited",
         "blockers",
         "device",
+        "draws",
         "event",
         "fate",
         "function",
@@ -122,12 +124,13 @@ class Operation:
         self.state: int = NEW
         self.fate = UNAFFECTED
         self.size = self.retained = self.parked = 0
-        self.blockers: dict[Operation, Edge] = {}
+        self.blockers = _NO_BLOCKERS  # until it is linked
         self.successors: dict[Operation, None] = {}
         # What it waits for while it runs: its own waits, and its inner work.
         self.awaited: tuple[Operation, ...] = ()
         self.inner: InnerScope | None = None
         self.event: Event | None = None
+        self.draws: Any = None  # its random stream, which is a higher layer's business
 
     def is_live(self) -> bool:
         return self.state != FINISHED

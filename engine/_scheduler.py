@@ -87,10 +87,10 @@ class Scheduler(Monitor[Operation]):
         if operation.state == NEW:
             blockers = dict(after) if after else {}
             for access in operation.reads:
-                if ledger := access.variable.ledger:
+                if ledger := access.ledger:
                     ledger.find(access.box, False, blockers, self.join)
             for access in operation.writes:
-                if ledger := access.variable.ledger:
+                if ledger := access.ledger:
                     ledger.find(access.box, True, blockers, self.join)
             for blocker in blockers:
                 if blocker.state == FINISHED:  # For one, a summary may outlive its join.
@@ -108,9 +108,9 @@ class Scheduler(Monitor[Operation]):
         for blocker in operation.blockers:
             blocker.successors[operation] = None
         for access in operation.reads:
-            access.variable.ledger.add(operation, access.box, False)
+            access.ledger.add(operation, access.box, False)
         for access in operation.writes:
-            access.variable.ledger.add(operation, access.box, True)
+            access.ledger.add(operation, access.box, True)
         scope = operation.scope
         if scope is root_scope:
             scope.operations[operation] = None
@@ -156,12 +156,11 @@ class Scheduler(Monitor[Operation]):
     ) -> Operation | None:
         """End an operation. A worker passes its `queue` to get a successor to run next."""
         for access in operation.writes:
-            variable = access.variable
-            if (failure or variable.stains) and operation.role != SERVICE:
+            if (failure or access.variable.stains) and operation.role != SERVICE:
                 access.record(failure, progress)
-            variable.ledger.remove(operation)
+            access.ledger.remove(operation)
         for access in operation.reads:
-            access.variable.ledger.remove(operation)
+            access.ledger.remove(operation)
         if operation.event:
             operation.event.finish(failure)
         if operation.size or operation.retained or operation.parked:
@@ -223,7 +222,7 @@ class Scheduler(Monitor[Operation]):
                 for access in operation.writes:
                     access.record(failure, progress)
             for access in (*operation.reads, *operation.writes):
-                access.variable.ledger.remove(operation)
+                access.ledger.remove(operation)
             operation.state = FINISHED
             operation.reads = operation.writes = ()
             operation.successors.clear()
@@ -273,7 +272,8 @@ class Scheduler(Monitor[Operation]):
             operation.state = RUNNING
         else:
             operation.state = READY
-            self._queue_of(operation).put(operation)
+            queue = None if settings.serial else self._queues.get(operation.device)
+            (queue or self._queue_of(operation)).put(operation)
 
     def _end_errand(self, errand: Operation) -> None:
         if errand.asynchronous:

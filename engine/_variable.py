@@ -34,6 +34,10 @@ class Access(Protocol):
     def variable(self) -> Variable: ...
 
     @property
+    def ledger(self) -> Ledger[Operation]:
+        """The variable's."""
+
+    @property
     def box(self) -> Box:
         """A region that holds the part, and perhaps more. It decides the order of operations."""
 
@@ -47,13 +51,12 @@ class Access(Protocol):
 class Variable:
     """Something that operations read and write. It is also the access to all of itself."""
 
-    __slots__ = ("home", "ledger", "name", "stains")
-
-    box: Box = None
+    __slots__ = ("box", "home", "ledger", "name", "stains")
 
     def __init__(self, home: Scope, name: str | None = None) -> None:
         self.home = home  # where it was made
         self.name = name
+        self.box: Box = None
         self.ledger: Ledger[Operation] = Ledger()
         # What has failed, in a form that its accesses choose. None if nothing has.
         self.stains: Any = None

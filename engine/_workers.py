@@ -23,6 +23,7 @@ from ndflow.engine._load import load
 from ndflow.engine._monitor import HAS_GIL, acquire_contended, lock, run_as_daemon
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
+from ndflow.engine._system import ask_for_long_slices
 
 # How often in a row the head of the queue may be passed, so that an endless chain starves nobody.
 _MOST_PASSES = 32
@@ -158,6 +159,7 @@ class ReadyQueue:
     def _work(self) -> None:
         this_thread.queue = self
         worker = Worker(self)
+        ask_for_long_slices()
         alarm = threading.Lock()
         alarm.acquire()
         stalled = False

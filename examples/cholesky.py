@@ -14,6 +14,8 @@ import numpy as np
 
 import ndflow as nd
 
+SMALL = 64
+
 
 def cholesky(matrix: nd.NDArray, side: int) -> None:
     """Overwrite a symmetric positive definite matrix with its lower factor. Returns at once."""
@@ -32,13 +34,23 @@ def cholesky(matrix: nd.NDArray, side: int) -> None:
 
 
 def factor(diagonal: Any) -> None:
-    diagonal[...] = np.linalg.cholesky(diagonal)
+    """Factor one tile, by halves, since products are far quicker than NumPy's own routine."""
+    size = len(diagonal)
+    if size <= SMALL:
+        diagonal[...] = np.linalg.cholesky(diagonal)
+        return
+    first, second = slice(size // 2), slice(size // 2, size)
+    factor(diagonal[first, first])
+    solve(diagonal[first, first], diagonal[second, first])
+    update(diagonal[second, first], diagonal[second, first], diagonal[second, second])
+    factor(diagonal[second, second])
+    diagonal[first, second] = 0
 
 
 def solve(diagonal: Any, below: Any) -> None:
     """Divide by the transpose of a triangular tile. NumPy has no solver for those."""
     size = len(diagonal)
-    if size <= 64:
+    if size <= SMALL:
         below[...] = below @ np.linalg.inv(diagonal).T
         return
     left, right = slice(size // 2), slice(size // 2, size)

@@ -18,7 +18,8 @@ from ndflow.ops import capture, dispatch, keys, tasks
 from ndflow.ops.shapes import as_integer
 from ndflow.storage.device import Device, choose_device, cpu
 
-_FIRST_DEVICE = cpu(0)
+_FIRST_DEVICE = cpu(0)  # the default in a new context
+_capture = capture.active.get
 
 
 def push(
@@ -64,29 +65,29 @@ def _push(
     name: str | None,
     asynchronous: bool,
 ) -> None:
-    capture.refuse("push", "make the function an op with nd.register_op")
+    # This is written for speed: a call, or an object that outlives it, is 2% of an empty push.
+    if _capture() is not None:
+        capture.refuse("push", "make the function an op with nd.register_op")
     if type(fn) is not FunctionType or fn.__code__.co_flags & RESUMABLE:
         _check_callable(fn)
+    if type(priority) is not int:
+        priority = as_integer(priority, "push: priority")
+    name = str(name or getattr(fn, "__name__", None) or type(fn).__name__)
     read, written, read_views, write_views = resolve("push", reads, writes)
-    views = read_views + write_views
-    home = dispatch.common_device("push", views) if views else None
-    place = choose_device(home if device is None else device)
-    operation = Operation(
-        str(name or getattr(fn, "__name__", None) or type(fn).__name__),
-        user_site(3),
-        place,
-        partial(_run, fn, read_views, write_views, place, keys.stream.get().next_branch()),
-        read,
-        written,
-        read + written,
-        priority if type(priority) is int else as_integer(priority, "push: priority"),
-        asynchronous,
-    )
+    if views := read_views + write_views:
+        home = dispatch.common_device("push", views)
+        device = home if device is None else device
+    device = choose_device(device)
+    if views or device is not _FIRST_DEVICE:
+        fn = partial(_run, fn, read_views, write_views, device)
+    site, sources = user_site(3), read + written
+    operation = Operation(name, site, device, fn, read, written, sources, priority, asynchronous)
+    operation.draws = keys.stream().next_branch()
     if views:
         scheduler.release_held()
         tasks.charge(operation, views)
     hold_back()
-    scheduler.push(operation)
+    scheduler.atomically(scheduler.link, operation)
 
 
 def _check_callable(fn: Any) -> None:
@@ -96,17 +97,7 @@ def _check_callable(fn: Any) -> None:
 
 
 def _run(
-    fn: Callable[..., object],
-    reads: Views,
-    writes: Views,
-    device: Device,
-    draws: keys.Branch,
-    *done: Any,
+    fn: Callable[..., object], reads: Views, writes: Views, device: Device, *done: Any
 ) -> None:
-    keys.stream.set(keys.Stream(draws))
-    if device is not _FIRST_DEVICE:
-        device.__enter__()  # The context ends with the operation.
-    if reads or writes:
+    with device:
         fn(*lend(reads, writes), *done)
-    else:
-        fn(*done)

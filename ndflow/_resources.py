@@ -20,7 +20,9 @@ Resources: TypeAlias = Iterable[Var | NDArray]
 Accesses: TypeAlias = tuple[Access, ...]
 Views: TypeAlias = tuple[View, ...]
 
+_PLAIN = tuple, list
 _LONE = Var, NDArray, np.ndarray
+_variable_of = vars(Var)["_variable"].__get__  # the slot, which refuses any other type
 
 
 def resolve(
@@ -30,6 +32,12 @@ def resolve(
 
     These are tuples because an empty one costs the garbage collector nothing.
     """
+    if type(reads) in _PLAIN and type(writes) in _PLAIN:
+        try:  # Vars alone are common, and need nothing more.
+            read = tuple(map(_variable_of, reads)) if reads else ()
+            return read, tuple(map(_variable_of, writes)) if writes else (), (), ()
+        except TypeError:
+            pass
     read, read_views = _split(caller, "reads", reads)
     written, write_views = _split(caller, "writes", writes)
     if read_views:
@@ -46,12 +54,10 @@ def lend(reads: Sequence[View], writes: Sequence[View]) -> list[Buffer]:
 
 
 def _split(caller: str, role: str, items: Resources) -> tuple[Accesses, Views]:
-    if type(items) is tuple and not items:
-        return (), ()
     variables: list[Access] = []
     values = []
     # A lone array is iterable too, by rows, which is never what is meant.
-    for item in [items] if type(items) is not list and isinstance(items, _LONE) else items:
+    for item in [items] if isinstance(items, _LONE) else items:
         if isinstance(item, Var):
             variables.append(item._variable)
         elif isinstance(item, NDArray):

@@ -13,8 +13,9 @@ import hashlib
 import itertools
 import os
 import threading
-from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
+
+from ndflow.engine._operation import current_operation
 
 # The seed of a stream, and the number of one of its branches.
 Branch: TypeAlias = tuple[int, int]
@@ -40,7 +41,8 @@ class Stream:
         return Key(self._resolved_seed(), next(self._calls))
 
     def next_branch(self) -> Branch:
-        return self._resolved_seed(), next(self._branches)
+        seed = self._seed
+        return seed if type(seed) is int else self._resolved_seed(), next(self._branches)
 
     def _resolved_seed(self) -> int:
         """Most branches never draw, so a branch is hashed only when it does."""
@@ -58,17 +60,27 @@ class NoStream(Stream):
         raise RuntimeError("an op's function cannot draw from nd.random; pass it a random array")
 
 
-stream = ContextVar("ndflow.random", default=Stream(None))  # noqa: B039 - shared by all threads
-
+_shared = Stream(None)
 _forking = threading.local()
 
 
+def stream() -> Stream:
+    """Return the caller's stream. A pushed function has only a branch until it needs one."""
+    operation = current_operation.get()
+    if operation is None:
+        return _shared
+    if not isinstance(operation.draws, Stream):
+        operation.draws = NoStream(0) if operation.draws is None else Stream(operation.draws)
+    own: Stream = operation.draws
+    return own
+
+
 def _before_fork() -> None:
-    _forking.branch = stream.get().next_branch()
+    _forking.branch = stream().next_branch()
 
 
 def _after_fork_in_child() -> None:
-    stream.get().restart(_forking.branch)
+    stream().restart(_forking.branch)
 
 
 if hasattr(os, "register_at_fork"):

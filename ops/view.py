@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ndflow.engine._failure import Failure, add_note
+from ndflow.engine._ledger import Ledger
+from ndflow.engine._operation import Operation
 from ndflow.engine._regions import Box
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope
@@ -134,6 +136,10 @@ class View(Value):
         return chunk.variable  # type: ignore[return-value]
 
     @property
+    def ledger(self) -> Ledger[Operation]:
+        return (self.chunk.variable or self.variable).ledger
+
+    @property
     def box(self) -> Box:
         if self.layout is None or 0 in (shape := self.chunk_shape()):
             return None
@@ -204,6 +210,10 @@ class Part:
     @property
     def variable(self) -> Variable:
         return self.view.variable
+
+    @property
+    def ledger(self) -> Ledger[Operation]:
+        return self.view.ledger
 
     @property
     def box(self) -> Box:

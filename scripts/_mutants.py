@@ -66,7 +66,7 @@ MUTATIONS = {
     # Failures.
     "failure-never-reported": Mutation("engine/_scope.py", "self.unseen.add(failure)", "pass"),
     "failure-outlives-write": Mutation(
-        "engine/_scheduler.py", "failure or variable.stains", "failure"
+        "engine/_scheduler.py", "failure or access.variable.stains", "failure"
     ),
     "half-write-restored": Mutation("ops/view.py", "progress is not Progress.TOUCHED", "True"),
 }

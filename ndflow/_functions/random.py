@@ -25,7 +25,7 @@ def seed(seed: int | None = None) -> None:
         raise ValueError(f"the seed must be 0 or more, got {seed}")
     if dispatch.is_capturing():
         raise RuntimeError("seed would act once, at capture; call it before the loop or branch")
-    keys.stream.get().restart(seed)
+    keys.stream().restart(seed)
 
 
 def uniform(
@@ -127,5 +127,5 @@ def _draw(
     if any(value.dtype.kind == "c" for value in inputs):
         raise TypeError(f"{op.name}: the parameters must be real numbers, got a complex one")
     shape = None if size is None else to_shape(size)
-    attributes = {"size": shape, "dtype": dtype, "key": keys.stream.get().next_key()}
+    attributes = {"size": shape, "dtype": dtype, "key": keys.stream().next_key()}
     return wrap(dispatch.apply(op, inputs, attributes, device)[0])

@@ -32,12 +32,17 @@ class Commons:
         self._board = nd.zeros((n, n), nd.int64)  # It is only ever filled with one number.
         self._tally = nd.zeros((_SIDE, _SIDE), nd.int64)
         self._variable, self._counter = nd.engine.Var("counter"), np.zeros(1, np.int64)
+        self._sums = nd.zeros((n, n), nd.int64)  # Everybody adds to it in place.
         self._lock = threading.Lock()
+        self._expected_sums = np.zeros((n, n), np.int64)
         self._expected_tally = np.zeros((_SIDE, _SIDE), np.int64)
         self._expected_counter = np.zeros(1, np.int64)
 
     def paint(self, chance: random.Random) -> None:
         self._board[...] = chance.randrange(1000)
+        with self._lock:
+            self._expected_sums += 1
+        nd.add(self._sums, 1, out=self._sums)
 
     def count(self, chance: random.Random) -> None:
         if chance.random() < 0.7:
@@ -59,6 +64,7 @@ class Commons:
     def check(self) -> None:
         """Check that no update was lost, once all have been pushed."""
         compare_values(self._tally.asnumpy(), self._expected_tally)
+        compare_values(self._sums.asnumpy(), self._expected_sums)
         self._variable.wait_to_read()
         compare_values(self._counter, self._expected_counter)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ndflow.ops import keys
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, same_type
 from ndflow.ops.registry import Op
@@ -26,7 +25,6 @@ def define(
     gradient: Callable[..., Any] | None,
 ) -> Op:
     def kernel(*buffers: Buffer, **attributes: Any) -> tuple[Buffer, ...]:
-        keys.stream.set(keys.NoStream(0))
         results = compute(*map(read_only, buffers), **attributes)
         if num_outputs == 1 and not isinstance(results, tuple):
             results = (results,)

@@ -28,7 +28,7 @@ claims = st.lists(st.tuples(st.integers(0, 1), boxes, st.booleans()), min_size=1
 
 class Region:
     def __init__(self, variable, box):
-        self.variable, self.box = variable, box
+        self.variable, self.ledger, self.box = variable, variable.ledger, box
         self.cells = set(itertools.product(*(range(*ends) for ends in box or [(0, SIDE)] * 2)))
 
     def meets(self, other):
