@@ -113,7 +113,7 @@ def test_the_default_limits_bound_the_peak(rounds):
     with nd.cpu(rounds):
         w = nd.ones((500, 500), np.float32)
         for _ in range(rounds):
-            w = (w[:8] @ nd.array(host)) * 0
+            w = (w @ nd.array(host)) * 0
         w.wait_to_read(DEADLINE)
         assert nd.memory_stats().peak <= 140 << 20
     nd.empty_cache()
