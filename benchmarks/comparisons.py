@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import statistics
 import subprocess
 import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
+
+import numpy as np
 
 # The name of a function in benchmarks/probes.py, and its arguments.
 Probe = tuple[Any, ...]
@@ -22,6 +23,7 @@ class Row(NamedTuple):
     reference_title: str
     reference: Probe | float
     target: float | None  # for the ratio of the two
+    position: int = 0  # among the figures, if the probes give several
 
 
 def _push_rows(shape: str) -> list[Row]:
@@ -35,9 +37,9 @@ def _push_rows(shape: str) -> list[Row]:
     ]
 
 
-def _backlog_row(figure: str, unit: str) -> Row:
-    few, many = (("backlog", count, figure) for count in (10**5, 10**6))
-    return Row(f"`backlog` of 10^6, {unit} each", many, "10^5", few, FLAT)
+def _backlog_row(position: int, unit: str) -> Row:
+    few, many = (("backlog", count) for count in (10**5, 10**6))
+    return Row(f"`backlog` of 10^6, {unit} each", many, "10^5", few, FLAT, position)
 
 
 def _lateness_rows(workload: str) -> list[Row]:
@@ -58,7 +60,7 @@ COMPARISONS = {
         Row(*_TILED, "one worker", ("ndflow_cholesky", 1), 1 / 1.7),
     ],
     "push": [*_push_rows("chain"), *_push_rows("fan")],
-    "backlog": [_backlog_row("time", "µs"), _backlog_row("memory", "bytes")],
+    "backlog": [_backlog_row(0, "µs"), _backlog_row(1, "bytes")],
     "lateness": [*_lateness_rows("chain"), *_lateness_rows("small_loop")],
     "cancel": [
         Row(
@@ -68,7 +70,7 @@ COMPARISONS = {
 }
 
 
-def collect(name: str, rounds: int) -> dict[Probe, float]:
+def collect(name: str, rounds: int) -> dict[Probe, Any]:
     """Run the probes in turn, round after round, so that a slow spell hits them alike."""
     sides = [side for row in COMPARISONS[name] for side in (row.ours, row.reference)]
     figures = defaultdict(list)
@@ -76,17 +78,17 @@ def collect(name: str, rounds: int) -> dict[Probe, float]:
         print(f"{name}: {' '.join(map(str, probe))}", file=sys.stderr)
         command = [sys.executable, "-m", "benchmarks.probes", probe[0], *map(json.dumps, probe[1:])]
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-        figures[probe].append(float(output.stdout))
-    return {probe: statistics.median(values) for probe, values in figures.items()}
+        figures[probe].append(np.atleast_1d(json.loads(output.stdout)))
+    return {probe: np.median(values, axis=0) for probe, values in figures.items()}
 
 
 def table(names: list[str], rounds: int) -> list[list[str]]:
     lines = [["Figure", "ndflow", "Compared with", "Ratio", "Target"]]
     for name in names:
         figures = collect(name, rounds)
-        for title, probe, reference_title, reference, target in COMPARISONS[name]:
-            ours = figures[probe]
-            theirs = figures[reference] if isinstance(reference, tuple) else reference
+        for title, probe, reference_title, reference, target, position in COMPARISONS[name]:
+            ours = figures[probe][position]
+            theirs = figures[reference][position] if isinstance(reference, tuple) else reference
             ratio = ours / theirs
             verdict = target and f"{target:.2g}: {'met' if ratio <= target else 'missed'}"
             cells = f"{ours:.1f}", f"{reference_title}: {theirs:.1f}", f"{ratio:.3g}"

@@ -1,4 +1,4 @@
-"""Measures one figure of the engine or of a peer, in a process of its own, and prints it.
+"""Measures the engine or a peer, in a process of its own, and prints the figure or figures.
 
 Usage: python -m benchmarks.probes PROBE [ARGUMENT ...], with the arguments in JSON.
 """
@@ -129,8 +129,8 @@ def dask_push(shape: str, count: int) -> float:
     return 1e6 * fmean(timings(run)) / count
 
 
-def backlog(count: int, figure: str) -> float:
-    """Microseconds or bytes per operation, when all wait on distinct rows of one array."""
+def backlog(count: int) -> list[float]:
+    """Microseconds and bytes per operation, when all wait on distinct rows of one array."""
     nd.configure(max_pending_ops=2 * count)
     table, opened = nd.zeros((count, 2)), threading.Event()
     nd.push(lambda table: opened.wait(), writes=[table])
@@ -139,8 +139,7 @@ def backlog(count: int, figure: str) -> float:
         nd.push(lambda cells: cells.fill(1), writes=[table[row]])
     opened.set()
     assert table.sum().item() == table.size
-    figures = {"time": 1e6 * (time.perf_counter() - start), "memory": _peak_bytes() - memory}
-    return figures[figure] / count
+    return [1e6 * (time.perf_counter() - start) / count, (_peak_bytes() - memory) / count]
 
 
 def _peak_bytes() -> int:

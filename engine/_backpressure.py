@@ -47,11 +47,14 @@ class _Room:
     """What the queue may hold beyond the limits, because it has not moved."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.operations = self.bytes = 0
-        self.stuck_since = 0.0
         self.progress = -1
-        # How long the queue last took to move by itself. A slow queue is not a stuck one.
-        self.slowness = 0.0
+        # Seconds spent waiting since the queue last moved, and how many it then took to move by
+        # itself. A slow queue is not a stuck one.
+        self.stuck_for = self.slowness = 0.0
 
     def is_full(self, strictly: bool) -> bool:
         return (
@@ -59,12 +62,12 @@ class _Room:
             or _bytes(strictly) >= settings.max_pending_bytes + self.bytes
         )
 
-    def look(self, *, has_waited: bool) -> None:
-        if self.progress != load.progress or not (has_waited or self.operations or self.bytes):
-            now = time.monotonic()
-            if has_waited:
-                self.slowness = max(now - self.stuck_since, self.slowness / 2)
-            self.progress, self.stuck_since = load.progress, now
+    def look(self, waited: float) -> None:
+        self.stuck_for += waited
+        if self.progress != load.progress:
+            if waited:
+                self.slowness = max(self.stuck_for, self.slowness / 2)
+            self.progress, self.stuck_for = load.progress, 0
 
     def patience(self) -> float:
         least = BUSY_PATIENCE_SECONDS if scheduler.is_busy() else IDLE_PATIENCE_SECONDS
@@ -107,20 +110,23 @@ def _wait_until_below(name: str, fraction: float, strictly: bool) -> Wait[None]:
 def hold_back(uploading: bool = False) -> None:
     """Block while too many operations wait, or too many bytes wait for them."""
     if len(_pending) < settings.max_pending_ops and load.retained < settings.max_pending_bytes:
-        _room.operations = _room.bytes = 0
+        if _room.progress >= 0:
+            _room.clear()
         return
     if not _room.is_full(uploading) or this_thread.queue or is_inside():
         return
     if current_loop() is not None or held_by_caller(blocking=True):
         return
     load.mark = next(ages)  # Others may go on pushing and ending work: that is not progress.
-    _room.look(has_waited=False)
-    began = time.monotonic()
-    while time.monotonic() < max(began, _room.stuck_since) + _room.patience() or locked(_will_move):
+    _room.look(0)
+    earlier = _room.stuck_for  # Each grant takes a wait of its own.
+    while _room.stuck_for - earlier < _room.patience() or locked(_will_move):
+        began = time.monotonic()
         with suppress(TimeoutError):
             # Waiting for half the room to clear spares a thread switch per operation.
             _wait_until_below("backpressure", 0.5, uploading).block(_LOOK_SECONDS)
-        _room.look(has_waited=True)
+        _room.look(time.monotonic() - began)
+        earlier = min(earlier, _room.stuck_for)
         if not _room.is_full(uploading):
             return
     _room.grow(uploading)
@@ -155,7 +161,8 @@ async def throttle() -> None:
     """
     await Wait((), nothing, name="throttle").suspend()
     ahead = _line.ahead()
-    if held_by_caller(blocking=False) or (not ahead and _is_below(1, strictly=True)):
+    # With plenty of room a newcomer need not queue, or the line would never dissolve.
+    if held_by_caller(blocking=False) or _is_below(0.5 if ahead else 1, strictly=True):
         return
     ticket = Operation("a task ahead in line", ("", 0), None, None, role=SERVICE)
     _line.loop, _line.last = current_loop(), ticket

@@ -15,10 +15,11 @@ from ndflow.engine._event_loops import shielded
 from ndflow.engine._failure import is_control_c, raise_together
 from ndflow.engine._ledger import BY_NAME, Edge
 from ndflow.engine._monitor import is_inside, locked
-from ndflow.engine._operation import RUNNING, WAITING, Operation, ages
+from ndflow.engine._operation import RUNNING, SPARED, WAITING, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import Scope, current_scope, open_scopes
 from ndflow.engine._waits import Wait, nothing
+from ndflow.engine._workers import this_thread
 
 # Leaving a cancelled scope waits this long for a `done`. Whoever was to call it may be gone.
 DONE_GRACE_SECONDS = 5.0
@@ -71,6 +72,7 @@ class Block:
 
     def _waits(self, error: BaseException | None) -> Iterator[tuple[Wait[None], float]]:
         """Yield the waits of an exit, each with its time limit."""
+        scheduler.release_held()
         self._scope.leaving = True
         if error is not None:
             self.cancel()
@@ -94,8 +96,8 @@ class Block:
         # The garbage collector closes an abandoned task in some other task's context.
         if current_scope.get().is_within(scope):
             current_scope.set(self._outer)
-        scope.leaving = True
         scheduler.release_held()
+        scope.leaving = True
         unseen = scope.unseen.take() if error is None else []
         scheduler.atomically(self._hand_over, error is not None)
         scope.nearest_open().unseen.report_excess()
@@ -114,7 +116,13 @@ class Block:
         return dict.fromkeys(self._running(), BY_NAME)
 
     def _running(self) -> list[Operation]:
-        return [operation for operation in self._scope.operations if operation.state == RUNNING]
+        """In a pushed function, which goes on regardless, spared work counts as started."""
+        includes_spared = this_thread.queue is not None and not self._scope.cancelled
+        return [
+            operation
+            for operation in self._scope.operations
+            if operation.state == RUNNING or (includes_spared and operation.fate == SPARED)
+        ]
 
     def _cancel(self) -> None:
         if self._scope.closed:

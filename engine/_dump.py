@@ -31,7 +31,7 @@ _REASONS = {
 }
 _FATES = {
     SPARED: "its scope is cancelled, but it is spared",
-    TOLERATED: "its scope is cancelled, but other work is queued behind it",
+    TOLERATED: "its scope is cancelled, but it runs for now",
     UNDECIDED: "its scope is cancelled",
     DROPPED: "its scope is cancelled, and it is dropped",
 }

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ndflow.engine._failure import is_control_c
 from ndflow.engine._monitor import is_inside, lock, locked
-from ndflow.engine._operation import RUNNING, WAITING, ages
+from ndflow.engine._operation import RUNNING, WAITING, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import open_scopes, root_scope
 from ndflow.engine._settings import checked, settings
@@ -124,13 +124,18 @@ def _finish_work(*, hurried: bool) -> None:
             scheduler.release_held()
             continue
         left = locked(earlier)
-        can_move = any(other.state > WAITING and not other.awaits_done() for other in left)
+        can_move = scheduler.is_busy() and any(map(_moves_by_itself, left))
         if hurried or not (can_move or before.keys() - left.keys()):
             _name_running("at exit, this had not ended")
             return
         quiet_rounds += 1
         if quiet_rounds == _QUIET_ROUNDS:
             _name_running("waiting to exit until this ends")
+
+
+def _moves_by_itself(operation: Operation) -> bool:
+    is_waiting = any(wait.state == WAITING for wait in operation.awaited) and not operation.inner
+    return operation.state > WAITING and not (is_waiting or operation.awaits_done())
 
 
 def _name_running(headline: str) -> None:

@@ -13,7 +13,6 @@ Invariants:
 from __future__ import annotations
 
 import _thread
-import sys
 import threading
 import time
 from collections import deque
@@ -21,11 +20,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
+from ndflow.engine._system import HAS_GIL
+
 Arguments = TypeVarTuple("Arguments")
 Errand = TypeVar("Errand")
 Result = TypeVar("Result")
 
-HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 _MOST_YIELDS = 8 if HAS_GIL else 0
 
 lock = threading.RLock()

@@ -102,7 +102,7 @@ class Scheduler(Monitor[Operation]):
                 self._queue_of(operation)
             operation.blockers = blockers
             if operation.retained:
-                load.begin(operation)
+                load.count(operation)
             operation.state = WAITING
         self.pending[operation] = None
         for blocker in operation.blockers:
@@ -408,6 +408,7 @@ class _Done:
         """The step for a call of `done`, or for the function's return."""
         if is_call:
             self._calls.append(failure)
+            self._operation.asynchronous = False  # It needs nothing more from outside.
         else:
             self._returned, self._raised = True, failure
         operation = self._operation

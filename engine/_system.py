@@ -1,4 +1,4 @@
-"""Telling the operating system that workers compute, and are in no hurry to be scheduled."""
+"""How threads sleep and are scheduled, where the interpreter or the system needs a hand."""
 
 from __future__ import annotations
 
@@ -6,10 +6,34 @@ import ctypes
 import os
 import struct
 import sys
+import threading
+import time
 from contextlib import suppress
 
+HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
+
+_LONGEST_NAP_SECONDS = 0.05
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Most C libraries have no wrapper for it.
 _SLICE_NANOSECONDS = 10_000_000
+
+
+def sleep_on(alarm: threading.Lock, seconds: float) -> bool:
+    """Take `alarm` within `seconds`, and tell whether that worked. Some threads only nap.
+
+    A signal that comes just as the main thread blocks does not wake it. And without the GIL, what
+    one thread has made and another has dropped is freed only when the first one runs.
+    """
+    seconds = min(seconds, threading.TIMEOUT_MAX)
+    if HAS_GIL and threading.get_ident() != threading.main_thread().ident:
+        return alarm.acquire(timeout=seconds)
+    start, elapsed = time.monotonic(), 0.0
+    while True:
+        nap = _LONGEST_NAP_SECONDS if HAS_GIL else min(0.0005 + elapsed / 50, _LONGEST_NAP_SECONDS)
+        if alarm.acquire(timeout=min(nap, seconds - elapsed)):
+            return True
+        elapsed = time.monotonic() - start
+        if elapsed >= seconds:
+            return False
 
 
 def ask_for_long_slices() -> None:

@@ -3,8 +3,8 @@
 An operation is *spared* if it writes to something made outside the scope, or if work that is going
 to run needs its result. Any other is *dropped*, but only once the code that pushed it has ended:
 until then, a write that needs it may yet come. Meanwhile it is *undecided*, and does not start, or
-*tolerated*, and runs because other work is queued behind it. Reading its result raises `Cancelled`
-either way. Loops are dropped at once.
+*tolerated*, and runs because other work is queued behind it, or because too much has piled up.
+Reading its result raises `Cancelled` either way. Loops are dropped at once.
 
 Invariants:
 - Everything here is part of a step of the scheduler, and may be repeated.
@@ -14,7 +14,7 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ndflow.engine._ledger import AFTER_WRITE, BEFORE_WRITE, BY_NAME, Edge
 from ndflow.engine._load import load
@@ -35,8 +35,6 @@ from ndflow.engine._operation import (
 from ndflow.engine._scope import Scope
 from ndflow.engine._settings import settings
 
-# However low the limits, a statement's temporaries must last until its write is pushed.
-_LEAST_KEPT = 64
 _IN_DOUBT = UNDECIDED, TOLERATED
 
 
@@ -51,7 +49,7 @@ class Triage:
         self._late: dict[Operation, int] = {}
         self._late_bytes = 0
 
-    def judge(self, operations: Iterable[Operation]) -> None:
+    def judge(self, operations: Collection[Operation], *, are_new: bool = False) -> None:
         """Decide afresh on operations whose scope is cancelled."""
         # An errand that has been handed to a thread is as good as done.
         judged = [
@@ -64,24 +62,28 @@ class Triage:
             self._decide(operation, UNDECIDED)
         must_run, outsiders = list(filter(_must_run, judged)), _waiting_for(judged)
         spared = self._spare(must_run, outsiders)
+        running = {operation.origin for operation in operations if operation.state == RUNNING}
         for operation in reversed(judged):
-            if operation.fate == UNDECIDED and (operation.role == LOOP or _is_final(operation)):
+            # Whoever pushes a new one is still running, even if the block is not.
+            if operation.fate == UNDECIDED and (
+                operation.role == LOOP or (not are_new and _is_final(operation, running))
+            ):
                 self._decide(operation, DROPPED)
             if operation.inner is not None:
                 self._hurry(operation)
         self._make_way([*outsiders, *spared, *(item for item in judged if item.fate == DROPPED)])
 
     def admit(self, operation: Operation) -> None:
-        """Judge a new operation. Nothing holds back a block that goes on, so old work must go."""
-        if operation not in self._late:
+        """Judge a new operation. Nothing holds back a block that goes on, so its old work runs."""
+        self.judge([operation], are_new=True)
+        if operation.fate == UNDECIDED and operation not in self._late:
             self._late_bytes += operation.retained
             self._late[operation] = operation.retained
-        self.judge([operation])
-        while len(self._late) > _LEAST_KEPT and (
+        while (
             len(self._late) > settings.max_pending_ops
             or self._late_bytes > settings.max_pending_bytes
         ):
-            self._decide(oldest := next(iter(self._late)), DROPPED)
+            self._decide(oldest := next(iter(self._late)), TOLERATED)
             self._make_way([oldest])
 
     def admit_outsider(self, operation: Operation) -> None:
@@ -128,6 +130,8 @@ class Triage:
             return
         if fate == DROPPED and operation.state == WAITING:
             self.hollow_out(operation)
+        elif fate != DROPPED:
+            load.count(operation)
         self._release(operation)
         self.forget(operation)
 
@@ -138,8 +142,9 @@ class Triage:
         seen: set[Operation] = set()
         for operation in frontier:
             needed = [other for other, edge in _blockers(operation, seen) if edge & AFTER_WRITE]
-            if operation.state == RUNNING:
+            if operation.state == RUNNING and operation.role != SERVICE:
                 needed += [child for child in self.in_doubt if child.parent is operation]
+                frontier += operation.awaited
             for other in needed:
                 if other.fate in _IN_DOUBT and other.role != LOOP and other not in found:
                     found[other] = None
@@ -224,7 +229,9 @@ def _must_run(operation: Operation) -> bool:
 
 
 def _needs_results(operation: Operation) -> bool:
-    return operation.role != SERVICE and operation.fate in (UNAFFECTED, SPARED)
+    if operation.role == SERVICE:
+        return operation.parent is not None and operation.parent.fate == SPARED
+    return operation.fate in (UNAFFECTED, SPARED)
 
 
 def _is_left(operation: Operation) -> bool:
@@ -234,11 +241,13 @@ def _is_left(operation: Operation) -> bool:
     return all(scope.leaving for scope in around[: around.index(_cancelled_by(operation)) + 1])
 
 
-def _is_final(operation: Operation) -> bool:
-    """Tell whether no write can come any more that might need an operation."""
-    parent = operation.parent
-    is_pusher_running = parent is not None and parent.is_live()
-    return _is_left(operation) and (not is_pusher_running or _cancelled_by(operation).closed)
+def _is_final(operation: Operation, running: set[int]) -> bool:
+    """Tell whether no write can come any more that might need an operation.
+
+    `running` has the origins of the scope's running operations, which may still push one.
+    """
+    may_follow = operation.state != RUNNING and operation.origin in running
+    return _is_left(operation) and (not may_follow or _cancelled_by(operation).closed)
 
 
 def _is_given_up(writer: Operation, wait: Operation) -> bool:
@@ -249,11 +258,11 @@ def _is_given_up(writer: Operation, wait: Operation) -> bool:
 
 
 def _blockers(operation: Operation, seen: set[Operation]) -> Iterator[tuple[Operation, Edge]]:
-    """Yield what an operation waits for, looking through the joins that are not in `seen`."""
+    """Yield what an operation waits for, looking through the relays that are not in `seen`."""
     frontier = [operation]
     for later in frontier:
         for blocker, edge in later.blockers.items():
-            if blocker.role != JOIN:
+            if not _is_relay(blocker):
                 yield blocker, edge
             elif blocker not in seen:
                 seen.add(blocker)
@@ -261,10 +270,15 @@ def _blockers(operation: Operation, seen: set[Operation]) -> Iterator[tuple[Oper
 
 
 def _waiting_for(operations: list[Operation]) -> list[Operation]:
-    """Return what waits for `operations`, perhaps through joins, and is not undecided itself."""
+    """Return what waits for `operations`, perhaps through relays, and is not undecided itself."""
     reached = dict.fromkeys(later for operation in operations for later in operation.successors)
-    joins = [later for later in reached if later.role == JOIN]
-    for join in joins:
-        joins += [later for later in join.successors if later.role == JOIN and later not in reached]
-        reached.update(join.successors)
+    relays = list(filter(_is_relay, reached))
+    for relay in relays:
+        relays += [later for later in relay.successors if _is_relay(later) and later not in reached]
+        reached.update(relay.successors)
     return [later for later in reached if later.role != JOIN and later.fate != UNDECIDED]
+
+
+def _is_relay(operation: Operation) -> bool:
+    """Tell whether it only stands in for what it waits for: a join, or a turn to write."""
+    return operation.role == JOIN or (operation.role == SERVICE and bool(operation.writes))

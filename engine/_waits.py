@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -36,6 +35,7 @@ from ndflow.engine._operation import (
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
 from ndflow.engine._site import user_site
+from ndflow.engine._system import sleep_on
 from ndflow.engine._variable import Access, failure_in
 from ndflow.engine._workers import this_thread
 
@@ -43,23 +43,9 @@ Result = TypeVar("Result")
 # Returns further operations to wait for, and why. It is called under the lock.
 After = Callable[[], Mapping[Operation, Edge]]
 
-_NAP_SECONDS = 0.1
-
 
 def nothing() -> None:
     """The action of a wait, or the function of an operation, that only waits."""
-
-
-def _acquire(alarm: threading.Lock, seconds: float) -> bool:
-    """A signal that comes just as a thread blocks does not wake it, so the main thread naps."""
-    is_main = threading.get_ident() == threading.main_thread().ident
-    nap = _NAP_SECONDS if is_main else threading.TIMEOUT_MAX
-    deadline = time.monotonic() + min(seconds, threading.TIMEOUT_MAX)
-    while not alarm.acquire(timeout=min(seconds, nap)):
-        seconds = deadline - time.monotonic()
-        if seconds <= 0:
-            return False
-    return True
 
 
 class _Turns(threading.local):
@@ -73,7 +59,9 @@ _turns = _Turns()
 
 def held_by_caller(*, blocking: bool) -> list[Operation]:
     """Return the operations that cannot end while the caller waits."""
-    held = [running] if (running := running_operation()) else []
+    running = running_operation()
+    # A task or thread that an operation has started holds it only if it may owe it a `done`.
+    held = [running] if running and (this_thread.queue or running.asynchronous) else []
     if _turns.tasks:
         mine = (None, current_task())
         held += [turn for turn, task in _turns.tasks.copy().items() if blocking or task in mine]
@@ -122,7 +110,7 @@ class Wait(Generic[Result]):
             if not alarm.acquire(blocking=False):
                 queue = this_thread.queue
                 with queue.stand_aside() if queue else nullcontext():
-                    if not _acquire(alarm, math.inf if timeout is None else timeout):
+                    if not sleep_on(alarm, math.inf if timeout is None else timeout):
                         raise TimeoutError(f"not ready after {timeout} s; the work goes on")
         except BaseException:
             self._withdraw()

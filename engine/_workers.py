@@ -13,6 +13,7 @@ from __future__ import annotations
 import _thread
 import heapq
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -20,10 +21,10 @@ from contextlib import contextmanager
 from functools import partial
 
 from ndflow.engine._load import load
-from ndflow.engine._monitor import HAS_GIL, acquire_contended, lock, run_as_daemon
+from ndflow.engine._monitor import acquire_contended, lock, run_as_daemon
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
-from ndflow.engine._system import ask_for_long_slices
+from ndflow.engine._system import HAS_GIL, ask_for_long_slices, sleep_on
 
 # How often in a row the head of the queue may be passed, so that an endless chain starves nobody.
 _MOST_PASSES = 32
@@ -177,9 +178,9 @@ class ReadyQueue:
                     if len(self._sleepers) >= settings.workers_per_queue and not left_work:
                         return
                     self._sleepers.append(alarm)
-                    patience = STALL_SECONDS if left_work else -1
+                    patience = STALL_SECONDS if left_work else math.inf
             finally:
                 lock.release()
-            stalled = operation is None and not alarm.acquire(timeout=patience)
+            stalled = operation is None and not sleep_on(alarm, patience)
             while operation is not None:
                 operation = self._execute(operation, worker)

@@ -53,9 +53,11 @@ class Service:
         return ranks
 
     async def answer(self, page: int, tolerance: float = 1e-9, timeout: float = 60) -> Any:
+        if type(page) is not int or not 0 <= page < PAGES:
+            raise ValueError(f"page must be a whole number from 0 to {PAGES - 1}")
         with trio.move_on_after(timeout):
             async with nd.scope():  # However this block ends, its work ends with it.
-                self.visits[page] += 1  # But shared state is never left half updated.
+                self.visits[page, ...] += 1  # But shared state is never left half updated.
                 await nd.throttle()
                 return {"ranks": (await self.rank(page, float(tolerance))).tolist()}
         return {"error": "timed out"}
@@ -73,7 +75,7 @@ class Service:
         try:
             request = json.loads(line)
             return await (self.statistics() if request == {} else self.answer(**request))
-        except (ValueError, TypeError, IndexError, OverflowError) as error:
+        except Exception as error:  # One request must not end the others.
             return {"error": str(error)}
 
     async def serve(self, stream: trio.SocketStream) -> None:
@@ -133,12 +135,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=0, help="default: any that is free")
     port = parser.parse_args().port
+    if not 0 <= port < 2**16:
+        parser.error("--port must be from 0 to 65535")
     allow_many_sockets()
     try:
         trio.run(run, port)
     except* KeyboardInterrupt:
         pass
-    except* (OSError, OverflowError) as errors:
+    except* OSError as errors:
         sys.exit(f"cannot serve on port {port}: {errors.exceptions[0]}")
 
 

@@ -31,7 +31,7 @@ from ndflow.ops.families import ordering, reductions, views
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.products import MATMUL
 from ndflow.ops.inference import DENSE
-from ndflow.ops.registry import Op, ViewOp
+from ndflow.ops.registry import ElementwiseOp, Op, ViewOp
 from ndflow.ops.shapes import Axes
 from ndflow.ops.values import IMMUTABLE, Kind
 from ndflow.storage.device import Device, choose_device
@@ -74,7 +74,7 @@ class NDArray(Waiting):
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, item: ArrayLike) -> bool:
-        return bool(apply_ufunc(np.equal, [self, item]).any())
+        return bool(apply_elementwise(UFUNCS[np.equal], [self, item]).any())
 
     # Copies.
 
@@ -241,7 +241,7 @@ class NDArray(Waiting):
             out = outs[0] if outs else None
             if ufunc is np.matmul:
                 return compute(MATMUL, inputs, out)
-            return apply_ufunc(ufunc, inputs, out)
+            return apply_elementwise(UFUNCS[ufunc], inputs, out)
         if True in ours or (method == "at" and isinstance(inputs[0], Handle)):
             return NotImplemented  # NumPy would write to a copy.
         if not outs:  # With an output on the host, the wait is plainly wanted.
@@ -268,10 +268,10 @@ def view(op: ViewOp, source: ArrayLike, /, **attributes: Any) -> NDArray:
     return wrap(dispatch.take_view(op, to_values([source])[0], attributes))
 
 
-def apply_ufunc(
-    ufunc: np.ufunc, inputs: Sequence[ArrayLike], out: NDArray | None = None
+def apply_elementwise(
+    op: ElementwiseOp, inputs: Sequence[ArrayLike], out: NDArray | None = None
 ) -> NDArray:
-    op, operands = UFUNCS[ufunc], to_operands(inputs)
+    operands = to_operands(inputs)
     if out is None:
         return wrap(dispatch.apply_elementwise(op, operands))
     dispatch.apply_elementwise(op, operands, to_output(op.name, out, "broadcast"))

@@ -79,7 +79,9 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
         ):
             return NotImplemented  # type: ignore[no-any-return]  # So Python rebinds a scalar.
         operand = other._value if isinstance(other, Handle) else other
-        if value.kind is not _WRITABLE or not try_ufunc(ufunc, value, operand, in_place=True):
+        # An integer power can raise with half of its output written.
+        is_safe = value.kind is _WRITABLE and ufunc is not np.power
+        if not (is_safe and try_ufunc(ufunc, value, operand, in_place=True)):
             dispatch.check_writable(value)
             operands = to_operands([self, other])
             dispatch.apply_elementwise(UFUNCS[ufunc], operands, Output(value, "broadcast"))

@@ -11,6 +11,8 @@ import numpy as np
 
 from ndflow._convert import DTypeLike
 from ndflow._operators import Operators
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._settings import settings
 from ndflow.engine._waits import Wait, nothing, users_of
 from ndflow.ops import capture, dispatch, recovery
 from ndflow.ops.shapes import is_fixed, size_of
@@ -177,12 +179,14 @@ class Waiting(Operators):
     def _to_host(self, purpose: str) -> Buffer:
         view = self._real(purpose)
         # Whoever ends the last write makes the copy, and that may be an event loop.
-        queue = _queue_to_copy(view) if view.variable.ledger else None
+        queue = _queue_to_copy(view) if view.ledger.has_writer() else None
         self._value, host = Wait(reads_of([view]), lambda: _copy(view), queue=queue).block()
         return host
 
 
 def _queue_to_copy(view: View) -> str | None:
+    if settings.serial or scheduler.closing:  # There is no such queue, or no thread for it.
+        return None
     size = size_of(view.shape)
     return "copy" if size is None or size > _BRIEF_COPY_ELEMENTS else None
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ndflow._convert import ArrayLike, Handle, to_operands, to_value
 from ndflow._functions.selection import nonzero
-from ndflow._ndarray import NDArray, apply_ufunc, compute, wrap
+from ndflow._ndarray import NDArray, apply_elementwise, compute, wrap
 from ndflow.ops import dispatch
-from ndflow.ops.families.elementwise import ROUND, WHERE
+from ndflow.ops.families.elementwise import CLIP, ROUND, UFUNCS, WHERE
 from ndflow.ops.inline import try_ufunc
 
 
@@ -31,7 +31,7 @@ def _name_after(ufunc: np.ufunc, function: Any) -> None:
 def _unary(ufunc: np.ufunc) -> _Unary:
     def function(x: ArrayLike, /, out: NDArray | None = None) -> NDArray:
         quick = try_ufunc(ufunc, x._value) if out is None and isinstance(x, Handle) else None
-        return wrap(quick) if quick else apply_ufunc(ufunc, [x], out)
+        return wrap(quick) if quick else apply_elementwise(UFUNCS[ufunc], [x], out)
 
     _name_after(ufunc, function)
     return function
@@ -42,7 +42,7 @@ def _binary(ufunc: np.ufunc) -> _Binary:
         quick = None
         if out is None and isinstance(x1, Handle) and x2 is not None:
             quick = try_ufunc(ufunc, x1._value, x2._value if isinstance(x2, Handle) else x2)
-        return wrap(quick) if quick else apply_ufunc(ufunc, [x1, x2], out)
+        return wrap(quick) if quick else apply_elementwise(UFUNCS[ufunc], [x1, x2], out)
 
     _name_after(ufunc, function)
     return function
@@ -135,7 +135,9 @@ def clip(
         max = None if type(max) is int and max >= limits.max else max
     if max is None:
         return maximum(result, result if min is None else min, out)
-    return minimum(result if min is None else maximum(result, min), max, out)
+    if min is None:
+        return minimum(result, max, out)
+    return apply_elementwise(CLIP, [result, min, max], out)
 
 
 def round(a: ArrayLike, decimals: int = 0, out: NDArray | None = None) -> NDArray:

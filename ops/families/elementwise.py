@@ -121,6 +121,19 @@ def result_type(*dtypes: Promotable) -> DType:
     return np.result_type(*(dtype() if isinstance(dtype, type) else dtype for dtype in dtypes))
 
 
+CLIP = ElementwiseOp(
+    "clip",
+    lambda x, low, high, out: np.minimum(
+        np.maximum(x, low, out=out, dtype=out.dtype), high, out=out
+    ),
+    _broadcast,
+    forward(result_type),
+    fills_out=True,
+    returns_scalar=True,
+    promote=lambda *dtypes: (result_type(*dtypes),) * 3,
+    lanes=lambda x, low, high: _extreme("<")(_extreme(">")(x, low), high),
+    native_kinds="fiub",
+)
 WHERE = ElementwiseOp(
     "where",
     np.where,

@@ -196,8 +196,13 @@ def test_a_handler_may_use_ndflow_at_any_point(size, call):
 @pytest.mark.parametrize("size", [4, 20_000, LARGE])
 @pytest.mark.parametrize(
     "update",
-    [lambda w: w.__iadd__(1), lambda w: nd.add(w, 1, out=w), lambda w: w[::-1].__isub__(-1)],
-    ids=["operator", "out", "view"],
+    [
+        lambda w: w.__iadd__(1),
+        lambda w: nd.add(w, 1, out=w),
+        lambda w: w[::-1].__isub__(-1),
+        lambda w: nd.clip(w, 0, 9, out=w).__iadd__(1),
+    ],
+    ids=["operator", "out", "view", "clip"],
 )
 def test_another_threads_update_never_comes_in_the_middle_of_one(size, update):
     def attempt(point):
@@ -259,6 +264,8 @@ def test_the_garbage_collector_may_run_finalizers_anywhere():
         nd.waitall()
         gc.collect()
         nd.waitall()
+        while nd.memory_stats().in_use:  # Without the GIL, a buffer's maker has to wake first.
+            pass
         print(count.item(), len(made), nd.memory_stats().in_use)
     """)
     assert (result.stdout, result.stderr) == ("2400.0 2400 0\n", "")

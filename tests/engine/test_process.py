@@ -35,7 +35,8 @@ def test_exit_finishes_queued_work():
 def test_exit_reports_unread_failures_and_stuck_work():
     result = run_python("""
         nd.push(lambda: {}["lost"])
-        nd.push_async(lambda done: None, name="forgetful")
+        nd.push_async(lambda done: None, writes=[stuck := nd.engine.Var()], name="forgetful")
+        nd.push(stuck.wait_to_read)
         nd.while_loop(lambda i: i >= 0, lambda i: (None, [i]), [0])
     """)
     assert result.returncode == 0
@@ -263,7 +264,9 @@ def test_running_out_of_memory_fails_one_result_and_empties_the_pool_first():
         import resource
         nd.configure(workers=1, native=False)
         x = nd.ones(2**24, nd.int8)
-        nd.ones(2**28, nd.int8).wait_to_read()  # It stays in the pool.
+        nd.ones(2**28, nd.int8).wait_to_read()
+        while nd.memory_stats().pooled < 2**28:
+            pass
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, -1))
         for result in nd.argsort(x), nd.ones(2**30), nd.ones(2**62), x + 1:

@@ -1,7 +1,9 @@
 import asyncio
+import contextlib
 import contextvars
 import gc
 import queue
+import re
 import threading
 
 import numpy as np
@@ -13,7 +15,7 @@ import ndflow as nd
 from ndflow.engine import Var
 from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._scope import current_scope
+from ndflow.engine._scope import current_scope, root_scope
 from tests.helpers import DEADLINE, LARGE, Gate, assert_same, endless, fail, occupy_worker, until
 
 
@@ -162,7 +164,6 @@ def test_neither_a_full_queue_nor_waitall_tears_shared_state(size):
         scope.cancel()
         step = nd.sort(nd.array(np.ones(size)))
         outside.run(nd.waitall)
-        outside.run(trio.run, nd.throttle)
         w -= 3 * step
     assert_same(w, np.full(size, -2.0))
 
@@ -186,6 +187,47 @@ def test_nothing_is_dropped_while_the_block_may_still_need_it(any_engine, gate, 
         w -= g
     gate.open()
     assert_same(w, np.full(size, 0.0 if meanwhile == "outside write" else -1.0))
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_calls_that_are_held_for_fusion_at_the_exit_are_spared_alike(any_engine, raises):
+    w = nd.ones(LARGE)
+    with contextlib.suppress(Dropped), nd.scope() as scope:
+        scope.cancel()
+        g = w * 0.25
+        w -= g
+        if raises:
+            raise Dropped
+    assert_same(w, np.full(LARGE, 0.75))
+
+
+def test_a_thread_of_the_scope_may_update_shared_state_while_it_is_left():
+    shared, started, updated = nd.zeros(3), threading.Event(), threading.Event()
+
+    def update():
+        until(lambda: "scope exit" in nd.engine.dump())
+        shared.__iadd__(nd.ones(3) * 2)
+        updated.set()
+
+    with pytest.raises(Dropped), nd.scope():
+        nd.push(lambda: (started.set(), updated.wait(DEADLINE)))
+        threading.Thread(target=contextvars.copy_context().run, args=[update]).start()
+        assert started.wait(DEADLINE)
+        raise Dropped
+    assert_same(shared, np.full(3, 2.0))
+
+
+async def test_a_turn_that_was_given_up_hides_no_input_of_a_spared_write(gate):
+    w, x = nd.ones(1), gate.hold([1.0])
+    async with nd.scope() as scope:
+        g = x * 0.25
+        with trio.move_on_after(0):
+            async with nd.access(writes=[g]):
+                pytest.fail("entered")
+        w -= g
+        scope.cancel()
+    gate.open()
+    assert_same(w, np.array([0.75]))
 
 
 def test_a_started_function_keeps_the_inputs_of_its_write_while_the_scope_is_left():
@@ -395,6 +437,33 @@ def test_a_spared_function_may_use_ndflow(any_engine, gate):
     assert_same(shared, np.array([5.0]))
 
 
+@pytest.mark.parametrize("way", ["scope", "grandchild"])
+def test_a_spared_function_gets_all_that_it_waits_for(any_engine, gate, way):
+    shared, held, started, made = nd.zeros(1), gate.hold([2.0]), threading.Event(), []
+
+    def update(buffer):
+        if way == "scope":
+            with nd.scope():
+                nd.push(lambda x: made.append(x.copy()), [held])
+                started.set()
+        else:
+            nd.push(lambda: made.append(held + 0), writes=[child := Var()])
+            child.wait_to_read(DEADLINE)
+            started.set()
+        buffer += np.asarray(made[0])
+
+    def open_late():
+        until(lambda: re.search(r"waits for #\d+ 'update'", nd.engine.dump()))
+        gate.open()
+
+    with pytest.raises(Dropped), nd.scope():
+        nd.push(update, writes=[shared])
+        assert started.wait(DEADLINE)
+        threading.Thread(target=open_late).start()
+        raise Dropped
+    assert_same(shared, np.array([2.0]))
+
+
 def test_a_started_operation_keeps_the_work_that_will_call_its_done(any_engine, gate):
     held, started = gate.hold(Var()), threading.Event()
 
@@ -553,15 +622,32 @@ def test_an_exit_that_could_never_end_raises():
         own.wait_to_read(DEADLINE)
 
 
-def test_a_cancelled_block_that_goes_on_pushing_stays_bounded(gate):
-    nd.configure(max_pending_ops=50)
-    x, most = gate.hold([1.0]), 0
+def test_a_cancelled_block_that_goes_on_pushing_stays_bounded_and_whole(monkeypatch):
+    monkeypatch.setattr("ndflow.engine._backpressure.IDLE_PATIENCE_SECONDS", DEADLINE)
+    monkeypatch.setattr("ndflow.engine._backpressure.BUSY_PATIENCE_SECONDS", DEADLINE)
+    nd.configure(max_pending_ops=20)
+    shared, most = nd.zeros(1), 0
     with nd.scope() as scope:
         scope.cancel()
+        x = nd.zeros(1)
         for _ in range(1000):
             x = x + 1
-            most = max(most, len(scheduler.pending))
-    assert most <= 70
+            most = max(most, len(root_scope.operations))
+        shared += x
+    assert (shared.item(), most <= 41) == (1000, True)
+
+
+async def test_spared_work_still_counts_towards_the_limits(gate):
+    nd.configure(max_pending_bytes=10_000)
+    shared = gate.hold(nd.zeros(2000))
+    async with nd.scope() as scope:
+        shared += nd.array(np.ones(2000))
+        scope.cancel()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(nd.throttle)
+        await trio.testing.wait_all_tasks_blocked()
+        assert len(nursery.child_tasks) == 1
+        gate.open()
 
 
 def test_misuse_is_named():

@@ -143,6 +143,14 @@ def test_a_pickle_holds_the_values_and_names_only_public_things():
         pickle.dumps(nd.engine.Var())
 
 
+def test_a_large_ready_array_is_copied_without_a_worker(any_engine):
+    x, release = nd.array(np.ones(2**19)), threading.Event()
+    nd.push(lambda buffer: release.wait(2 * DEADLINE), [x])
+    assert x.asnumpy().sum() == 2**19
+    assert "running" in nd.engine.dump() or "ready" in nd.engine.dump()
+    release.set()
+
+
 def test_numpy_does_what_ndflow_lacks():
     x, host = nd.array([4, 6]), np.ones(2)
     host += x

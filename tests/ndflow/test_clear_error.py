@@ -92,3 +92,11 @@ def test_a_read_raises_the_failure_of_its_first_failed_element():
 def test_a_read_only_view_is_refused():
     with pytest.raises(ValueError, match="read-only"):
         nd.broadcast_to(nd.ones(2), (2, 2)).clear_error()
+
+
+def test_a_power_that_fails_midway_has_written_nothing(any_engine):
+    w = nd.array([2, 3, 4])
+    w **= nd.array([2, -1, 2])
+    assert_failed(w, ValueError)
+    w.clear_error()
+    assert_same(w, np.array([2, 3, 4]))

@@ -156,3 +156,13 @@ def test_a_split_product_is_right_and_the_same_on_any_number_of_workers(shapes):
         products.append((nd.array(a) @ nd.array(b)).asnumpy())
     np.testing.assert_array_equal(*products)
     np.testing.assert_allclose(products[0], a.astype(float) @ b, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [5, 70_000])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("?", 0, np.uint8(1)), ("f4", -0.5, 0.5), ("i2", 3, 1), ("i1", 0.5, 2), ("f8", np.nan, 1)],
+)
+def test_clip_promotes_its_three_operands_at_once(size, dtype, low, high):
+    host = np.linspace(-4, 4, size).astype(dtype)
+    assert_same(nd.clip(nd.array(host), low, high), np.clip(host, low, high))
