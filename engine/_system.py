@@ -28,7 +28,9 @@ def sleep_on(alarm: threading.Lock, seconds: float) -> bool:
         return alarm.acquire(timeout=seconds)
     start, elapsed = time.monotonic(), 0.0
     while True:
-        nap = _LONGEST_NAP_SECONDS if HAS_GIL else min(0.0005 + elapsed / 50, _LONGEST_NAP_SECONDS)
+        nap = (
+            _LONGEST_NAP_SECONDS if HAS_GIL else min(0.0003 + elapsed / 1000, _LONGEST_NAP_SECONDS)
+        )
         if alarm.acquire(timeout=min(nap, seconds - elapsed)):
             return True
         elapsed = time.monotonic() - start

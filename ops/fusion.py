@@ -19,6 +19,7 @@ import queue
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from ndflow.engine._backpressure import hold_back
@@ -27,6 +28,7 @@ from ndflow.engine._operation import KERNEL, NEW, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope
 from ndflow.engine._settings import settings
+from ndflow.engine._system import HAS_GIL
 from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
 from ndflow.ops.graph import Graph, GraphBuilder
@@ -37,6 +39,7 @@ from ndflow.ops.view import TrackedChunk, View, reads_of
 
 _MOST_HELD = 64
 _IDLE_SECONDS = 0.001
+_FREEING_SECONDS = 0.05
 # A dropped temporary that several kernels need is computed in each, if it takes this few ops.
 _MOST_RECOMPUTED = 8
 
@@ -211,7 +214,8 @@ class _Timer:
 
     def _run(self) -> None:
         while True:
-            self._alarms.get()
+            with suppress(queue.Empty):  # Without the GIL, only this thread can free what it made.
+                self._alarms.get(timeout=None if HAS_GIL else _FREEING_SECONDS)
             seen = -1
             while _held and seen != self._restarts:
                 seen = self._restarts

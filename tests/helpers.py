@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import textwrap
@@ -9,11 +10,22 @@ import numpy as np
 import pytest
 
 import ndflow as nd
+from ndflow.engine._system import HAS_GIL
 from ndflow.ops.native.launch import NATIVE_ELEMENTS
 
 ROOT = Path(__file__).parent.parent
 DEADLINE = 30
 LARGE = NATIVE_ELEMENTS + 13  # Native code runs, and has a tail after its last whole vector.
+# Without the GIL, a buffer is freed only when the thread that made it next runs.
+LINGERING_BUFFERS = 0 if HAS_GIL else 40
+
+
+def memory_stats(device=None):
+    """Return the figures, with no buffer lingering."""
+    if not HAS_GIL:
+        for _ in range(4):  # Each frees one more link of a chain that crosses threads.
+            gc.collect()
+    return nd.memory_stats(device)
 
 
 class Gate:

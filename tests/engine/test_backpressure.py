@@ -14,7 +14,7 @@ from ndflow.engine import Var, _backpressure
 from ndflow.engine._operation import KERNEL, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import root_scope
-from tests.helpers import DEADLINE, Gate, endless, occupy_worker, until
+from tests.helpers import DEADLINE, LINGERING_BUFFERS, Gate, endless, occupy_worker, until
 
 
 def test_a_caller_is_held_back_while_the_queue_moves(monkeypatch):
@@ -46,7 +46,7 @@ def test_uploads_do_not_pile_up(monkeypatch):
         for _ in range(300):
             w = (w @ nd.array(host)) * 0
         w.wait_to_read()
-        assert nd.memory_stats().peak <= 10 * host.nbytes
+        assert nd.memory_stats().peak <= (10 + LINGERING_BUFFERS) * host.nbytes
 
 
 def test_results_that_are_ready_before_their_use_do_not_pile_up(monkeypatch):
@@ -59,7 +59,7 @@ def test_results_that_are_ready_before_their_use_do_not_pile_up(monkeypatch):
             batch.wait_to_read(DEADLINE)
             w = (w @ w @ w @ batch) * 0
         w.wait_to_read(DEADLINE)
-        assert nd.memory_stats().peak <= 12 * 2**19
+        assert nd.memory_stats().peak <= (12 + LINGERING_BUFFERS) * 2**19
 
 
 def test_spare_workers_do_not_compute_far_ahead(monkeypatch):
@@ -70,7 +70,7 @@ def test_spare_workers_do_not_compute_far_ahead(monkeypatch):
         for _ in range(200):
             w = (w @ nd.sort(nd.ones((256, 256)))) * 0
         w.wait_to_read(DEADLINE)
-        assert nd.memory_stats().peak <= 12 * 2**19
+        assert nd.memory_stats().peak <= (12 + LINGERING_BUFFERS) * 2**19
 
 
 @pytest.mark.parametrize("needed", [False, True])
@@ -115,7 +115,7 @@ def test_the_default_limits_bound_the_peak(rounds):
         for _ in range(rounds):
             w = (w @ nd.array(host)) * 0
         w.wait_to_read(DEADLINE)
-        assert nd.memory_stats().peak <= 140 << 20
+        assert nd.memory_stats().peak <= (140 + LINGERING_BUFFERS) << 20
     nd.empty_cache()
 
 

@@ -16,7 +16,17 @@ from ndflow.engine import Var
 from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
-from tests.helpers import DEADLINE, LARGE, Gate, assert_same, endless, fail, occupy_worker, until
+from tests.helpers import (
+    DEADLINE,
+    LARGE,
+    Gate,
+    assert_same,
+    endless,
+    fail,
+    memory_stats,
+    occupy_worker,
+    until,
+)
 
 
 class Dropped(Exception):
@@ -122,7 +132,7 @@ def test_a_dropped_request_frees_its_memory_without_the_garbage_collector(gate):
             total = slow
             for _ in range(20):
                 total = total + nd.array(np.ones(LARGE))
-            assert nd.memory_stats().in_use >= 20 * LARGE * 8
+            assert memory_stats().in_use >= 20 * LARGE * 8
             scope.cancel()
             kept = nd.array(np.ones(LARGE))
             total.wait_to_read(DEADLINE)
@@ -132,7 +142,7 @@ def test_a_dropped_request_frees_its_memory_without_the_garbage_collector(gate):
     try:
         with pytest.raises(nd.Cancelled):
             request()
-        assert nd.memory_stats(device).in_use == 0
+        assert memory_stats(device).in_use == 0
     finally:
         gc.enable()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, LARGE, assert_same, fail, occupy_worker
+from tests.helpers import DEADLINE, LARGE, assert_same, fail, memory_stats, occupy_worker
 
 
 def test_host_data_is_copied_on_the_way_in_and_out(gate):
@@ -170,14 +170,14 @@ def test_only_numbers_are_accepted(data):
 def test_memory_is_taken_at_the_first_write_and_given_back_after_the_last_use(gate):
     with nd.cpu(12):
         unwritten, pending = nd.empty(2**17), nd.full(2**17, gate.hold(1.0))
-        assert nd.memory_stats().in_use == 0
+        assert memory_stats().in_use == 0
         total = nd.sort(pending).sum()
         del pending
         gate.open()
         assert total.item() == 2**17
-        assert (nd.memory_stats().in_use, nd.memory_stats().peak) == (0, 2 * 2**20)
+        assert (memory_stats().in_use, memory_stats().peak) == (0, 2 * 2**20)
         unwritten[:] = 1
         unwritten.wait_to_read(DEADLINE)
-        assert (nd.memory_stats().in_use, nd.memory_stats().pooled) == (2**20, 2**20)
+        assert (memory_stats().in_use, memory_stats().pooled) == (2**20, 2**20)
         nd.empty_cache()
-        assert nd.memory_stats().pooled == 0
+        assert memory_stats().pooled == 0

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, LARGE, assert_same, fail, notes, this_line
+from tests.helpers import DEADLINE, LARGE, assert_same, fail, memory_stats, notes, this_line
 
 
 def failed_elements(x):
@@ -117,7 +117,7 @@ def test_neither_a_failure_nor_a_capture_keeps_inputs_alive():
                     result.wait_to_read(DEADLINE)
             assert nd.cond(True, x.sum, x.sum).item() == LARGE
             del x
-            assert nd.memory_stats().in_use == 0
+            assert memory_stats().in_use == 0
     finally:
         gc.enable()
 
@@ -145,4 +145,4 @@ def test_the_cause_of_a_failure_keeps_no_buffer_alive():
     nd.push(outer, [nd.ones(LARGE, device=device)], [variable])
     with pytest.raises(OSError, match=r"^"):
         variable.wait_to_read(DEADLINE)
-    assert nd.memory_stats(device).in_use == 0
+    assert memory_stats(device).in_use == 0

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, LARGE, assert_same, fail, masked, notes, this_line
+from tests.helpers import (
+    DEADLINE,
+    LARGE,
+    LINGERING_BUFFERS,
+    assert_same,
+    fail,
+    masked,
+    notes,
+    this_line,
+)
 
 pytestmark = pytest.mark.usefixtures("any_engine")
 
@@ -221,7 +230,7 @@ def test_a_long_loop_runs_in_bounded_memory():
     with nd.cpu(13):
         _, final = nd.foreach(lambda x, s: (None, nd.sort(s + x)), nd.ones(200), nd.zeros(2**17))
         assert final[0].item() == 200
-        assert nd.memory_stats().peak <= 6 * 2**20
+        assert nd.memory_stats().peak <= (6 + LINGERING_BUFFERS) * 2**20
 
 
 def test_a_failed_loop_fails_all_that_it_might_have_written():

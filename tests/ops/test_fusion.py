@@ -7,7 +7,7 @@ import pytest
 import ndflow as nd
 from ndflow.ops import fusion
 from ndflow.ops.native.kernel import Kernel
-from tests.helpers import DEADLINE, LARGE, assert_same, fail
+from tests.helpers import DEADLINE, LARGE, assert_same, fail, memory_stats
 
 
 @pytest.fixture(autouse=True)
@@ -37,11 +37,11 @@ def random_arrays(count, size=LARGE, dtype="f4"):
 def test_a_chain_is_one_kernel_and_one_allocation(no_timer):
     (x, y, z), (a, b, c) = random_arrays(3, 2**20)
     gc.collect()  # Earlier tests' garbage must not be freed in between.
-    before = nd.memory_stats()
+    before = memory_stats()
     with nd.tracing() as trace:
         result = nd.tanh(a * b + c) * a - b
         result.wait_to_read(DEADLINE)
-    after = nd.memory_stats()
+    after = memory_stats()
     assert operations(trace) == ["fused(multiply, add, tanh, multiply, subtract)"]
     assert (after.allocations - before.allocations, after.in_use - before.in_use) == (1, x.nbytes)
     assert_same(result, np.tanh(x * y + z) * x - y, rtol=1e-6)
@@ -49,12 +49,12 @@ def test_a_chain_is_one_kernel_and_one_allocation(no_timer):
 
 def test_an_update_in_place_allocates_nothing(no_timer):
     (x, y), (w, g) = random_arrays(2)
-    before = nd.memory_stats().allocations
+    before = memory_stats().allocations
     for _ in range(3):
         w -= 0.5 * (g + w)
         x -= 0.5 * (y + x)
     assert_same(w, x)
-    assert nd.memory_stats().allocations == before
+    assert memory_stats().allocations == before
 
 
 def test_a_temporary_that_is_kept_is_stored(no_timer):
