@@ -40,7 +40,11 @@ def _operations() -> int:
 
 def _bytes(strictly: bool) -> int:
     """The program may be keeping these arrays anyway, so in general only a backlog counts."""
-    return load.retained if strictly or len(load.blocked) > settings.workers_per_queue else 0
+    if len(load.blocked) > settings.workers_per_queue:
+        # Workers keep parked bytes near the limit, unless they start each result before its use
+        # is pushed. Then only the caller can.
+        return max(load.retained, load.parked // 2)
+    return load.retained if strictly else 0
 
 
 class _Room:
@@ -109,7 +113,8 @@ def _wait_until_below(name: str, fraction: float, strictly: bool) -> Wait[None]:
 
 def hold_back(uploading: bool = False) -> None:
     """Block while too many operations wait, or too many bytes wait for them."""
-    if len(_pending) < settings.max_pending_ops and load.retained < settings.max_pending_bytes:
+    most_bytes = settings.max_pending_bytes
+    if len(_pending) < settings.max_pending_ops and load.retained + load.parked < most_bytes:
         if _room.progress >= 0:
             _room.clear()
         return

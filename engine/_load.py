@@ -15,7 +15,7 @@ class Load:
 
     def clear(self) -> None:
         self.retained = 0  # It holds back callers.
-        self.blocked: set[Operation] = set()  # those that retain some, and were not ready at once
+        self.blocked: set[Operation] = set()  # those that keep bytes waiting, and had to wait
         self._counted: dict[Operation, int] = {}
         self.parked = 0  # It holds back workers.
         # How many owned operations older than `mark` have ended.
@@ -51,7 +51,9 @@ class Load:
         self.parked += parks - operation.parked
         operation.size = operation.retained = operation.parked = 0
         if parks:
-            next(iter(operation.successors)).parked += parks
+            successor = next(iter(operation.successors))
+            successor.parked += parks
+            self.blocked.add(successor)
 
 
 load = Load()

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 DEADLINE = 30
 LARGE = NATIVE_ELEMENTS + 13  # Native code runs, and has a tail after its last whole vector.
 # Without the GIL, a buffer is freed only when the thread that made it next runs.
-LINGERING_BUFFERS = 0 if HAS_GIL else 40
+LINGERING_BUFFERS = 0 if HAS_GIL else 12
 
 
 def memory_stats(device=None):
