@@ -215,7 +215,8 @@ class _Timer:
     def _run(self) -> None:
         while True:
             with suppress(queue.Empty):  # Without the GIL, only this thread can free what it made.
-                self._alarms.get(timeout=None if HAS_GIL else _FREEING_SECONDS)
+                nap = _IDLE_SECONDS if scheduler.pending else _FREEING_SECONDS
+                self._alarms.get(timeout=None if HAS_GIL else nap)
             seen = -1
             while _held and seen != self._restarts:
                 seen = self._restarts
