@@ -100,6 +100,16 @@ def fail(item, message="boom"):
     return item
 
 
+class Dropped(Exception):
+    """Stands for whatever ends a request early."""
+
+
+def assert_cancelled(*items):
+    for item in items:
+        with pytest.raises(nd.Cancelled):
+            item.wait_to_read(DEADLINE)
+
+
 def assert_same(actual, expected, rtol=0.0):
     """Compare arrays, or nests of them, in structure, shape, dtype and value."""
     if expected is None:
