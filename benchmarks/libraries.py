@@ -45,6 +45,17 @@ class Library:
     def sort(self, array: Any) -> Any:
         return self.module.sort(array)
 
+    def sigmoid(self, array: Any) -> Any:
+        return 1 / (1 + self.module.exp(-array))
+
+    def scan(self, step: Callable[..., Any], rows: Any, states: Any) -> Any:
+        """Stack the outputs of `step(row, states)`, which gives one and the next states."""
+        outputs = []
+        for row in rows:
+            output, states = step(row, states)
+            outputs.append(output)
+        return self.module.stack(outputs)
+
     def iterate(self, step: Callable[[Any], Any], state: Any, count: int) -> Any:
         for _ in range(count):
             state = step(state)
@@ -53,6 +64,9 @@ class Library:
 
 class Ndflow(Library):
     package = "ndflow"
+
+    def scan(self, step: Callable[..., Any], rows: Any, states: Any) -> Any:
+        return self.module.foreach(step, rows, states)[0]
 
     def iterate(self, step: Callable[[Any], Any], state: Any, count: int) -> Any:
         _, (state, _) = self.module.while_loop(
@@ -78,6 +92,9 @@ class Torch(Library):
     def copy(self, array: Any) -> Any:
         return array.clone()
 
+    def sigmoid(self, array: Any) -> Any:
+        return array.sigmoid()
+
 
 class Jax(Library):
     package = "jax.numpy"
@@ -90,6 +107,10 @@ class Jax(Library):
 
     def set_interior(self, grid: Any, values: Any) -> Any:
         return grid.at[1:-1, 1:-1].set(values)
+
+    def scan(self, step: Callable[..., Any], rows: Any, states: Any) -> Any:
+        scan = importlib.import_module("jax.lax").scan
+        return scan(lambda states, row: step(row, states)[::-1], states, rows)[1]
 
 
 class Mxnet(Ndflow):

@@ -63,6 +63,20 @@ def small_loop(library: Library, z: Any, y: Any) -> list[Any]:
     return [library.iterate(lambda z: z * 0.5 + y, z, 5000)]
 
 
+def lstm(library: Library, rows: Any, wx: Any, wh: Any, bias: Any, *states: Any) -> list[Any]:
+    tanh, width = library.module.tanh, wh.shape[0]
+
+    def step(x: Any, states: Any) -> Any:
+        h, c = states
+        gates = x @ wx + h @ wh + bias
+        i, f, o, g = (gates[:, k * width : (k + 1) * width] for k in range(4))
+        c = library.sigmoid(f) * c + library.sigmoid(i) * tanh(g)
+        h = library.sigmoid(o) * tanh(c)
+        return h, (h, c)
+
+    return [library.scan(step, rows, states)]
+
+
 WORKLOADS = {
     "small_ops": Workload(small_ops, [(16,)] * 2, 1.0, ("torch",), jit=False),
     "chain": Workload(chain, [(2**23,)] * 3, 0.5, ("jax",)),

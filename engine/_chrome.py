@@ -41,12 +41,16 @@ class _Encoder:
         threads = {event.thread for event in self._ran if event.thread}
         ordered = sorted(threads, key=lambda thread: thread.name)
         self._tracks = {thread: track for track, thread in enumerate(ordered, start=1)}
+        streams = sorted({stream for event in self._ran for stream, _, _ in event.spans})
+        self._streams = {name: track for track, name in enumerate(streams, len(ordered) + 1)}
         self._arrows = itertools.count()
 
     def records(self) -> Iterator[dict[str, Any]]:
         yield _metadata("process_name", 0, "ndflow")
         for thread, track in self._tracks.items():
             yield _metadata("thread_name", track, thread.name.removeprefix("ndflow "))
+        for stream, track in self._streams.items():
+            yield _metadata("thread_name", track, stream)
         if len(self._ran) < len(self._numbers):
             yield _metadata("thread_name", _UNFINISHED_TRACK, "unfinished")
         for event in self._numbers:
@@ -59,6 +63,10 @@ class _Encoder:
     def _slices(self, event: Event) -> Iterator[dict[str, Any]]:
         duration = (event.ended - event.started) / 1000
         yield self._record("X", event, event.started, dur=duration, args=self._details(event))
+        for stream, start, end in event.spans:
+            if stream in self._streams:  # Else it has ended only since the tracks were listed.
+                fields = {"cat": "device", "tid": self._streams[stream], "dur": (end - start) / 1e3}
+                yield self._record("X", event, start, **fields, args=self._details(event))
         if event.asynchronous and event.finished:
             # It outlives its slice, and may overlap the worker's later ones.
             number = self._numbers[event]

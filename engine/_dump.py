@@ -83,6 +83,8 @@ def _details(operation: Operation) -> Iterator[str]:
 
 
 def _activity(operation: Operation) -> str:
+    if operation.launch and operation.launch.has_returned:
+        return "launched"
     if operation.awaits_done():
         return "started, and waits for done()"
     return "held until its block ends" if operation.device is None else "running"

@@ -124,7 +124,8 @@ def _finish_work(*, hurried: bool) -> None:
             scheduler.release_held()
             continue
         left = locked(earlier)
-        can_move = scheduler.is_busy() and any(map(_moves_by_itself, left))
+        is_busy = scheduler.is_busy() or any(operation.launch for operation in left)
+        can_move = is_busy and any(map(_moves_by_itself, left))
         if hurried or not (can_move or before.keys() - left.keys()):
             _name_running("at exit, this had not ended")
             return

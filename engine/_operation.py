@@ -17,6 +17,7 @@ from ndflow.engine._variable import Access
 
 if TYPE_CHECKING:
     from ndflow.engine._recorder import Event
+    from ndflow.engine._streams import Launch
 
 # These are plain integers because an enum's members are slow to look up.
 NEW, WAITING, READY, RUNNING, FINISHED = range(5)
@@ -52,6 +53,7 @@ class Operation:
       A successful write ends the failures of the elements written.
     - An `asynchronous` function gets a `done` callback, and holds its accesses until it calls it.
       An asynchronous errand gets none, and holds them until it is withdrawn.
+    - With a `launch`, its work goes on a device's stream, and it ends when that work has.
     - `size` is the bytes that it will allocate. `retained` and `parked` are bytes that wait in
       memory for it to run: new data that was there before its push, and results that came after.
     """
@@ -67,6 +69,7 @@ class Operation:
         "fate",
         "function",
         "inner",
+        "launch",
         "name",
         "origin",
         "parent",
@@ -129,6 +132,7 @@ class Operation:
         # What it waits for while it runs: its own waits, and its inner work.
         self.awaited: tuple[Operation, ...] = ()
         self.inner: InnerScope | None = None
+        self.launch: Launch | None = None
         self.event: Event | None = None
         self.draws: Any = None  # its random stream, which is a higher layer's business
 

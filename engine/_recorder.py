@@ -12,6 +12,7 @@ from time import perf_counter_ns
 from ndflow.engine._failure import Cancelled, Failure
 from ndflow.engine._ledger import Edge, Ledger
 from ndflow.engine._operation import Operation
+from ndflow.engine._streams import Span
 from ndflow.engine._variable import Variable
 
 
@@ -29,6 +30,7 @@ class Event:
         "outcome",
         "pushed",
         "site",
+        "spans",
         "started",
         "thread",
     )
@@ -40,6 +42,9 @@ class Event:
         self.asynchronous = operation.asynchronous
         self.inline = False
         self.dependencies: list[Event] = []
+        self.spans: list[Span] = []  # of its work on a device's streams
+        if operation.launch:
+            operation.launch.spans = self.spans
         self.thread: threading.Thread | None = None
         self.outcome = "unfinished"
         self.pushed = perf_counter_ns()

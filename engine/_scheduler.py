@@ -17,6 +17,7 @@ from contextvars import Context
 from typing import Any
 
 from ndflow.engine._failure import Cancelled, Failure, cancellation
+from ndflow.engine._handover import Handover, overtake
 from ndflow.engine._ledger import Edge
 from ndflow.engine._load import load
 from ndflow.engine._monitor import Monitor
@@ -51,6 +52,7 @@ class Scheduler(Monitor[Operation]):
         super().__init__()
         self.pending: dict[Operation, None] = {}
         self.triage = Triage(self._make_ready)
+        self._handover = Handover(self)
         self.recorder: Recorder | None = None
         # Whether a small, ready operation may run inline with no `Operation` to show for it.
         self.allows_shortcut = not settings.serial
@@ -96,6 +98,8 @@ class Scheduler(Monitor[Operation]):
                 if blocker.state == FINISHED:  # For one, a summary may outlive its join.
                     blockers = _unfinished(blockers)
                     break
+            if operation.launch:
+                blockers = overtake(operation.launch, blockers)
             if self.recorder and operation.device is not None:
                 operation.event = self.recorder.add(operation)
             if operation.device not in self._queues and operation.device is not None:
@@ -155,8 +159,12 @@ class Scheduler(Monitor[Operation]):
         queue: ReadyQueue | None = None,
     ) -> Operation | None:
         """End an operation. A worker passes its `queue` to get a successor to run next."""
+        if operation.launch:
+            self._handover.begin(operation, failure, progress)
+            return None
         for access in operation.writes:
-            if (failure or access.variable.stains) and operation.role != SERVICE:
+            is_news = failure or (access.variable.stains and progress is not Progress.RECORDED)
+            if is_news and operation.role != SERVICE:
                 access.record(failure, progress)
             access.ledger.remove(operation)
         for access in operation.reads:
@@ -225,6 +233,7 @@ class Scheduler(Monitor[Operation]):
                 access.ledger.remove(operation)
             operation.state = FINISHED
             operation.reads = operation.writes = ()
+            operation.launch = None
             operation.successors.clear()
             operation.size = operation.retained = operation.parked = 0
             if operation.scope is not None:
@@ -415,7 +424,8 @@ class _Done:
         outcome = (self._calls[0] if self._calls else None) or self._raised
         if self._returned and (self._calls or outcome):
             # An operation that has ended already, or was failed by a fork, writes nothing more.
-            scheduler.retire(operation, outcome, _TOUCHED)
+            is_untouched = outcome and operation.role == KERNEL
+            scheduler.retire(operation, outcome, _UNTOUCHED if is_untouched else _TOUCHED)
             if failure and failure is not outcome and operation.scope:
                 operation.scope.nearest_open().keep(failure, operation.age)
 

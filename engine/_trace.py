@@ -30,7 +30,8 @@ class Trace:
         counts = Counter(event.name for event in events)
         times: Counter[str] = Counter()
         for event in events:
-            times[event.name] += event.ended - event.started if event.ended else 0
+            on_device = sum(end - start for _, start, end in event.spans)
+            times[event.name] += on_device or (event.ended - event.started if event.ended else 0)
         tally = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
         lines = [
             f"{len(events)} operations in {wall:.1f} ms" + (f": {tally}" if tally else ""),

@@ -112,12 +112,17 @@ class Triage:
         operation.reads = operation.sources = ()
         for successor in list(operation.successors):
             if successor.blockers.get(operation, BEFORE_WRITE) == BEFORE_WRITE:
-                self._unlink(operation, successor)
+                self.unlink(operation, successor)
         for blocker, edge in list(operation.blockers.items()):
             if not (edge & BEFORE_WRITE and written):
                 blocker.successors.pop(operation, None)
                 del operation.blockers[blocker]
         self._release(operation)
+
+    def unlink(self, earlier: Operation, later: Operation) -> None:
+        later.blockers.pop(earlier, None)
+        self._release(later)
+        del earlier.successors[later]
 
     def _decide(self, operation: Operation, fate: int) -> None:
         operation.fate = fate
@@ -171,7 +176,7 @@ class Triage:
         """Free a wait from what may never run. Tell whether that has ended it."""
         for blocker, edge in list(wait.blockers.items()):
             if edge == BY_NAME and blocker.fate == UNDECIDED and blocker.state == WAITING:
-                self._unlink(blocker, wait)
+                self.unlink(blocker, wait)
         writers = [other for other, edge in _blockers(wait, set()) if edge & AFTER_WRITE]
         if not any(_is_given_up(writer, wait) for writer in writers):
             return False
@@ -182,11 +187,6 @@ class Triage:
 
     def _do_outside(self, function: Callable[[], object] | None) -> None:
         self._make_ready(Operation("errand", ("", 0), None, function, role=SERVICE))
-
-    def _unlink(self, earlier: Operation, later: Operation) -> None:
-        later.blockers.pop(earlier, None)
-        self._release(later)
-        del earlier.successors[later]
 
     def _release(self, operation: Operation) -> None:
         is_free = not operation.blockers and operation.fate != UNDECIDED

@@ -25,6 +25,7 @@ class Progress(enum.Enum):
     DROPPED = enum.auto()  # It wrote nothing, and its inputs may not even be ready.
     UNTOUCHED = enum.auto()  # It wrote nothing.
     TOUCHED = enum.auto()
+    RECORDED = enum.auto()  # It succeeded, and that was recorded when it was launched.
 
 
 class Access(Protocol):

@@ -201,6 +201,10 @@ class Turn(Wait[Result]):
 
     def end(self) -> None:
         self._withdraw()
+        self.disown()
+
+    def disown(self) -> None:
+        """Note that `end` will come whatever the caller does, so the caller may wait for it."""
         self._tasks.pop(self._operation, None)
 
     def _outcome(self) -> Result:

@@ -35,6 +35,7 @@ from ndflow._functions.creation import (
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -160,7 +161,7 @@ from ndflow.engine._failure import Cancelled
 from ndflow.engine._lifecycle import configure
 from ndflow.engine._trace import tracing
 from ndflow.engine._waits import drain, waitall
-from ndflow.storage.device import cpu, devices, empty_cache, memory_stats
+from ndflow.storage.device import cpu, devices, empty_cache, gpu, memory_stats
 
 __version__ = "0.1.0"
 
@@ -232,8 +233,10 @@ __all__ = [
     "floor",
     "floor_divide",
     "foreach",
+    "from_dlpack",
     "full",
     "full_like",
+    "gpu",
     "greater",
     "greater_equal",
     "hypot",

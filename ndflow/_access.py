@@ -5,6 +5,9 @@ from __future__ import annotations
 from ndflow._resources import Resources, lend, resolve
 from ndflow.engine._waits import Turn, nothing
 from ndflow.ops import capture
+from ndflow.ops.gpu.sharing import after_borrowers
+from ndflow.storage.cuda import is_on_gpu
+from ndflow.storage.device import Gpu, card_of
 from ndflow.storage.pool import Buffer
 
 
@@ -13,6 +16,8 @@ def access(reads: Resources = (), writes: Resources = ()) -> Access:
 
     The block gets a tuple of the arrays' NumPy buffers, with no copy: reads (read-only) and then
     writes. A `Var` gives none. Entering waits as `push` would, and raises if an item has failed.
+
+    A GPU's buffers are CuPy arrays. The turn lasts until the work that the block launched is done.
     """
     return Access(reads, writes)
 
@@ -67,6 +72,13 @@ class Access:
     def _end(self) -> None:
         if self._turn is not None:
             for buffer in self._lent:
-                buffer.flags.writeable = False  # A late write would race with the engine's.
-            self._turn.end()
+                if not is_on_gpu(buffer):
+                    buffer.flags.writeable = False  # A late write would race with the engine's.
+            devices = {view.device for views in self._views for view in views}
+            cards = [card_of(device) for device in devices if isinstance(device, Gpu)]
+            if cards and self._lent:
+                self._turn.disown()
+                after_borrowers(cards, self._turn.end)
+            else:
+                self._turn.end()
             self._turn, self._lent = None, []

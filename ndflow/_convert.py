@@ -9,16 +9,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ndflow.engine._backpressure import hold_back
-from ndflow.ops import dispatch
+from ndflow.ops import dispatch, eager
 from ndflow.ops.dispatch import Operand, Output
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families.elementwise import ASTYPE, convert_into
 from ndflow.ops.families.indexing import Fit
 from ndflow.ops.families.ordering import STACK
+from ndflow.ops.gpu import sharing
+from ndflow.ops.plans import prepare_gpu
 from ndflow.ops.shapes import as_integer
 from ndflow.ops.values import Type, Value
 from ndflow.ops.view import View, quietly
-from ndflow.storage.device import Device, choose_device
+from ndflow.storage.device import Device, Gpu, card_of, choose_device, cpu
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, DType
 
 # Whatever NumPy accepts in these roles, and ndflow's arrays.
@@ -69,7 +71,7 @@ def to_operands(items: Sequence[ArrayLike]) -> list[Operand]:
 
 
 def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
-    """Copy host data, which may be nested sequences with arrays in them, to a new array."""
+    """Copy outside data, which may be nested sequences with arrays in them, to a new array."""
     if holds_array(data):
         # Reading those arrays here would wait for them.
         device = device or device_of(data)
@@ -79,16 +81,22 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
         ]
         stacked = dispatch.apply(STACK, parts, {"axis": 0})[0]
         return convert(stacked, dtype, device, copy=False)
+    if not isinstance(data, np.ndarray) and (home := sharing.home_of(data)):
+        return convert(sharing.copy_of(data, home), dtype, device, copy=False)
     host = data if isinstance(data, np.ndarray) else np.asarray(data, dtype)
-    source_dtype = check_dtype(host.dtype)
-    view = View.new(
-        Type(host.shape, source_dtype if dtype is None else dtype, choose_device(device))
-    )
+    source_dtype, device = check_dtype(host.dtype), choose_device(device)
+    dtype = source_dtype if dtype is None else dtype
     if host.size > UNPOOLED_ELEMENTS:
         hold_back(uploading=True)
-        view.chunk.uncharged = host.size * view.dtype.itemsize
+    if isinstance(device, Gpu):
+        prepare_gpu(device, "array", [dtype])
+        view = View.of(card_of(device).pinned(host.shape, dtype), cpu(0))
+    else:
+        view = View.new(Type(host.shape, dtype, device))
+    if host.size > UNPOOLED_ELEMENTS:
+        view.chunk.uncharged = host.size * dtype.itemsize
     quietly(convert_into, host, out=view.buffer_to_overwrite())
-    return view
+    return view if view.device is device else eager.upload(view, device)
 
 
 def holds_array(data: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -14,9 +15,10 @@ from ndflow.engine._failure import RESUMABLE
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
+from ndflow.engine._streams import Launch
 from ndflow.ops import capture, dispatch, keys, tasks
 from ndflow.ops.shapes import as_integer
-from ndflow.storage.device import Device, choose_device, cpu
+from ndflow.storage.device import Device, Gpu, card_of, choose_device, cpu
 
 _FIRST_DEVICE = cpu(0)  # the default in a new context
 _capture = capture.active.get
@@ -36,6 +38,9 @@ def push(
     `fn` gets the NumPy buffers of the arrays, reads (read-only) and then writes; a `Var` gives no
     argument. A write may also read. If `fn` raises, or one of the items has failed, the error
     sticks to `writes`. Among ready operations, a higher `priority` goes first.
+
+    On a GPU the buffers are CuPy arrays, and the worker's stream is the current one. The operation
+    ends when the work that `fn` has put on that stream does.
     """
     _push(fn, reads, writes, device, priority, name, False)
 
@@ -74,14 +79,15 @@ def _push(
         priority = as_integer(priority, "push: priority")
     name = str(name or getattr(fn, "__name__", None) or type(fn).__name__)
     read, written, read_views, write_views = resolve("push", reads, writes)
-    if views := read_views + write_views:
-        home = dispatch.common_device("push", views)
-        device = home if device is None else device
-    device = choose_device(device)
+    views = read_views + write_views
+    device = _device_for(views, device) if views else choose_device(device)
+    launch = None
     if views or device is not _FIRST_DEVICE:
-        fn = partial(_run, fn, read_views, write_views, device)
+        launch = Launch(card_of(device).compute) if isinstance(device, Gpu) else None
+        fn = partial(_run, fn, read_views, write_views, device, launch)
     site, sources = user_site(3), read + written
     operation = Operation(name, site, device, fn, read, written, sources, priority, asynchronous)
+    operation.launch = launch
     operation.draws = keys.stream().next_branch()
     if views:
         scheduler.release_held()
@@ -96,8 +102,24 @@ def _check_callable(fn: Any) -> None:
         raise TypeError(f"push: fn must be a plain function, to run on a worker thread, got {fn!r}")
 
 
+def _device_for(views: Views, requested: Device | None) -> Device:
+    home = dispatch.common_device("push", views)
+    device = home if requested is None else choose_device(requested)
+    if device is not home and Gpu in (type(device), type(home)):
+        raise ValueError(
+            f"push: the arrays are on {home}, out of reach of {device}; "
+            f"move them with x.to_device(nd.{device})"
+        )
+    return device
+
+
 def _run(
-    fn: Callable[..., object], reads: Views, writes: Views, device: Device, *done: Any
+    fn: Callable[..., object],
+    reads: Views,
+    writes: Views,
+    device: Device,
+    launch: Launch | None,
+    *done: Any,
 ) -> None:
-    with device:
+    with device, launch or nullcontext():
         fn(*lend(reads, writes), *done)

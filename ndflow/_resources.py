@@ -12,6 +12,7 @@ from ndflow.engine import Var
 from ndflow.engine._variable import Access
 from ndflow.ops import dispatch
 from ndflow.ops.families.custom import read_only
+from ndflow.ops.gpu.sharing import lendable
 from ndflow.ops.view import View, reads_of
 from ndflow.storage.pool import Buffer
 
@@ -50,7 +51,7 @@ def resolve(
 
 def lend(reads: Sequence[View], writes: Sequence[View]) -> list[Buffer]:
     """Return the buffers of arrays that the caller holds."""
-    return [read_only(view.buffer()) for view in reads] + [view.buffer().view() for view in writes]
+    return [read_only(lendable(v)) for v in reads] + [lendable(v).view() for v in writes]
 
 
 def _split(caller: str, role: str, items: Resources) -> tuple[Accesses, Views]:

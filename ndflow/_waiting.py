@@ -14,11 +14,15 @@ from ndflow._operators import Operators
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.engine._waits import Wait, nothing, users_of
-from ndflow.ops import capture, dispatch, recovery
+from ndflow.ops import capture, dispatch, eager, recovery
+from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.gpu.sharing import DLPACK_CPU, DLPACK_CUDA, export
+from ndflow.ops.gpu.transfers import fetch
+from ndflow.ops.registry import Call
 from ndflow.ops.shapes import is_fixed, size_of
 from ndflow.ops.values import Kind
 from ndflow.ops.view import View, reads_of
-from ndflow.storage.device import cpu
+from ndflow.storage.device import Gpu, card_of, cpu
 from ndflow.storage.pool import Buffer
 
 # An event loop hands a longer copy to a queue of its own, where no computation is in the way,
@@ -122,6 +126,34 @@ class Waiting(Operators):
             raise ValueError("an ndflow array reaches NumPy only as a copy; drop copy=False")
         return np.asarray(self._to_host("conversion to NumPy"), dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._value.device
+        return (DLPACK_CUDA, card_of(device).index) if isinstance(device, Gpu) else (DLPACK_CPU, 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Wait, and export a copy, or with `copy=False` the memory, for any stream to use."""
+        view, own = self._real("DLPack"), self.__dlpack_device__()
+        wanted = own if dl_device is None else tuple(dl_device)
+        if wanted != own and (wanted != (DLPACK_CPU, 0) or copy is False):
+            raise BufferError(f"an array on {view.device} cannot go to DLPack device {dl_device}")
+        if wanted[0] == DLPACK_CPU and copy is not False:
+            return self.asnumpy().__dlpack__(max_version=max_version)
+        if copy is not False:
+            (view,) = eager.compute(Call(COPY, {}), [view], view.device)
+        elif view.kind is not Kind.WRITABLE:
+            raise BufferError("a scalar or a read-only view is exported only as a copy")
+        view = Wait(reads_of([view]), view.settled, after=users_of(view)).block()
+        if wanted[0] == DLPACK_CPU:
+            return view.buffer().__dlpack__(max_version=max_version)
+        return export(view, max_version)
+
     def __bool__(self) -> bool:
         return bool(self._to_host("`if`, `while`, `and`, `or` or `not`"))
 
@@ -187,13 +219,13 @@ class Waiting(Operators):
 def _queue_to_copy(view: View) -> str | None:
     if settings.serial or scheduler.closing:  # There is no such queue, or no thread for it.
         return None
-    size = size_of(view.shape)
+    size = None if isinstance(view.device, Gpu) else size_of(view.shape)
     return "copy" if size is None or size > _BRIEF_COPY_ELEMENTS else None
 
 
 def _copy(view: View) -> tuple[View, Buffer]:
     settled = view.settled()
-    return settled, np.array(settled.buffer(), order="C")
+    return settled, fetch(settled)
 
 
 # NumPy prints a subclass under its own name, and lines the rows up to match.

@@ -124,6 +124,8 @@ def take_view(op: ViewOp, source: Value, attributes: Attributes) -> Value:
         source = recording.adopt(source)
     # A view keeps its late integers, so they must not change. A scalar has no memory to share.
     operands = [value if value.kind in IMMUTABLE else copy(value) for value in late]
+    if recording is None:
+        operands = [*map(eager.on_host, as_views(operands))]
     derived = None if source.kind in IMMUTABLE else source.derive(call, operands)
     derived = derived or copy(source).derive(call, operands)
     assert derived is not None

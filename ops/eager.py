@@ -4,21 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
+from ndflow.engine._site import Site
 from ndflow.ops import fusion, inline, tasks
 from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.gpu.transfers import TRANSFER
 from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import Call
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import View
-from ndflow.storage.device import Device
+from ndflow.storage.device import Device, Gpu, cpu
 
 
 def compute(call: Call, inputs: Sequence[View], device: Device) -> list[View]:
     """Start a call that makes new arrays on `device`."""
+    if call.op is COPY and not _shares_memory(inputs[0].device, device):
+        return [_transfer(inputs[0], device, call.site)]
+    inputs = _within_reach(call, inputs, device)
     plan = plan_for(call, inputs, device)
     outputs = list(map(View.new, plan.types))
     _start([Task(call, plan, inputs, outputs)])
@@ -27,13 +34,14 @@ def compute(call: Call, inputs: Sequence[View], device: Device) -> list[View]:
 
 def write(call: Call, target: View, inputs: Sequence[View]) -> None:
     """Start a call of a write op."""
-    _start([_write_task(call, [target, *inputs])])
+    _start([_write_task(call, _within_reach(call, [target, *inputs], target.device))])
 
 
 def compute_into(
     call: Call, inputs: Sequence[View], device: Device, assignment: Call, target: View
 ) -> None:
     """Start a call and the write of its result. No other thread's call comes between the two."""
+    inputs = _within_reach(call, inputs, device)
     plan = plan_for(call, inputs, device)
     result = View.new(plan.types[0])
     group = [Task(call, plan, inputs, [result]), _write_task(assignment, [target, result])]
@@ -45,11 +53,62 @@ def compute_into(
 
 def view(call: Call, source: View, operands: Sequence[View] = ()) -> View:
     """Apply a view op, to a copy if it cannot be a view of `source`."""
+    operands = [on_host(operand, call.site) for operand in operands]
     derived = source.derive(call, operands)
     if derived is None:
         (copy,) = compute(Call(COPY, {}, call.site), [source], source.device)
         return view(call, copy, operands)
     return derived
+
+
+def upload(staged: View, device: Device) -> View:
+    """Start a copy to a GPU of pinned memory that nobody else holds."""
+    return _move(Call(TRANSFER, {"is_pinned": True}), staged, device)
+
+
+def on_host(view: View, site: Site | None = None) -> View:
+    """Return a view whose buffer the host can read: itself, or a copy that is on its way."""
+    if type(view.device) is not Gpu or isinstance(view.chunk.buffer, np.ndarray):
+        return view
+    return _transfer(view, cpu(0), site)
+
+
+def _shares_memory(first: Device, second: Device) -> bool:
+    return first is second or Gpu not in (type(first), type(second))
+
+
+def _within_reach(call: Call, inputs: Sequence[View], device: Device) -> Sequence[View]:
+    """Bring a call's inputs to where its kernel can read them, and its late ones to the host."""
+    for view in inputs:
+        if view.chunk.device is not device:
+            break
+    else:
+        if not call.late:
+            return inputs
+    split = len(inputs) - call.late
+    return [_reach(call, view, device) for view in inputs[:split]] + [
+        on_host(view, call.site) for view in inputs[split:]
+    ]
+
+
+def _reach(call: Call, view: View, device: Device) -> View:
+    is_passed_by_value = view.shape == () and type(view.device) is not Gpu
+    if is_passed_by_value or call.op.shape_only or _shares_memory(view.device, device):
+        return view
+    return _transfer(view, device, call.site)
+
+
+def _transfer(source: View, device: Device, site: Site | None) -> View:
+    if type(source.device) is type(device):  # From one GPU to another, by way of the host.
+        source = _transfer(source, cpu(0), site)
+    return _move(Call(TRANSFER, {}, site), source, device)
+
+
+def _move(call: Call, source: View, device: Device) -> View:
+    plan = plan_for(call, [source], device)
+    result = View.new(plan.types[0])
+    _start([Task(call, plan, [source], [result])])
+    return result
 
 
 def _write_task(call: Call, inputs: Sequence[View]) -> Task:

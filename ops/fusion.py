@@ -1,4 +1,6 @@
-"""Fusion of eager ops: large elementwise calls are held briefly, then run as few kernels.
+"""Fusion of eager ops: elementwise calls are held briefly, then run as few kernels.
+
+On a CPU only large calls are held, and on a GPU all are.
 
 By the time the held calls are released, the program has dropped its temporaries. Each result
 that is still referenced becomes one kernel, which computes the dropped ones in registers. So a
@@ -31,11 +33,13 @@ from ndflow.engine._settings import settings
 from ndflow.engine._system import HAS_GIL
 from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
+from ndflow.ops.gpu import tasks as gpu_tasks
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.native import launch
 from ndflow.ops.registry import WriteOp
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import TrackedChunk, View, reads_of
+from ndflow.storage.device import Gpu
 
 _MOST_HELD = 64
 _IDLE_SECONDS = 0.001
@@ -138,7 +142,10 @@ def _make_kernel(root: Held, output: View) -> None:
     operation = root.operation
     if len(names) > 1:
         operation.name = f"fused({', '.join(names)})"
-    operation.function = partial(_run_kernel, graph, inputs, output, root.writes)
+    if isinstance(output.device, Gpu):
+        gpu_tasks.attach_fused(operation, graph, inputs, output, root.writes)
+    else:
+        operation.function = partial(_run_kernel, graph, inputs, output, root.writes)
     operation.reads = output.prerequisites() + reads_of(inputs)
     operation.writes = [output]
     tasks.charge(operation, inputs, [] if root.writes else [output])

@@ -22,6 +22,7 @@ from ndflow.ops import capture
 from ndflow.ops.tasks import Task
 from ndflow.ops.values import Kind, Value
 from ndflow.ops.view import TrackedChunk, View
+from ndflow.storage.device import Gpu
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
 
 # Handing more work than this to a worker takes no longer than doing it.
@@ -146,6 +147,6 @@ def try_ufunc(
 def _find_small_buffer(value: Value) -> Buffer | None:
     if isinstance(value, View) and value.is_whole() and value.chunk.shape_variable is None:
         buffer = value.chunk.buffer
-        if buffer is not None and buffer.size <= INLINE_WORK:
+        if buffer is not None and buffer.size <= INLINE_WORK and type(value.device) is not Gpu:
             value.small_buffer = buffer
     return value.small_buffer

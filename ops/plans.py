@@ -7,11 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ndflow.ops.gpu import elementwise
 from ndflow.ops.native import launch
 from ndflow.ops.registry import Call, Op
 from ndflow.ops.shapes import Shape, is_fixed
 from ndflow.ops.values import Type, Value
-from ndflow.storage.device import Device
+from ndflow.storage.device import Device, Gpu, card_of
 from ndflow.storage.pool import DType
 
 
@@ -19,8 +20,9 @@ class Plan(NamedTuple):
     types: tuple[Type, ...]  # of the results; for a write op, of its target
     # Nothing about the inputs is unknown, so no check is left for run time.
     is_final: bool
-    work: float  # roughly, in elements; 0 unless the plan is final
-    is_native: bool
+    # Roughly, in elements; 0 unless the plan is final. Infinite if it must not run in the caller.
+    work: float
+    is_native: bool  # It can be part of a fused kernel.
 
 
 def plan_for(call: Call, inputs: Sequence[Value], device: Device) -> Plan:
@@ -37,6 +39,14 @@ def plan_for(call: Call, inputs: Sequence[Value], device: Device) -> Plan:
     return _make(op, tuple(call.attributes), call.late, device, *facts)
 
 
+def prepare_gpu(device: Gpu, name: str, dtypes: Sequence[DType]) -> None:
+    """Check that a GPU has these dtypes, and start it now rather than under the engine's lock."""
+    for dtype in dtypes:
+        if dtype.char in "gG":
+            raise TypeError(f"{name}: a GPU has no {dtype}; convert the array with astype first")
+    card_of(device)
+
+
 def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any) -> Plan:
     """`facts` has the values of the attributes `names`, then each input's shape and dtype."""
     call = Call(op, dict(zip(names, facts, strict=False)), late=late)
@@ -46,7 +56,12 @@ def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any
     types = tuple(Type(shape, dtype, device) for dtype, shape in results)
     call.check_storage(len(shapes))
     fixed = [shape for shape in shapes if is_fixed(shape)]
-    if late or len(fixed) < len(shapes):
+    is_final = not late and len(fixed) == len(shapes)
+    if isinstance(device, Gpu):
+        prepare_gpu(device, op.name, [*dtypes, *(type.dtype for type in types)])
+        fuses = is_final and elementwise.supports(call, fixed, dtypes, types[0])
+        return Plan(types, is_final, math.inf, fuses)
+    if not is_final:
         return Plan(types, is_final=False, work=0, is_native=False)
     outputs = [type.shape for type in types if is_fixed(type.shape)]
     work = math.inf if op.is_opaque else op.work(fixed, outputs)

@@ -12,11 +12,14 @@ from ndflow.engine._failure import Failure
 from ndflow.engine._operation import FUNCTION, KERNEL, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._variable import Access, Progress, failure_in
+from ndflow.ops.gpu import tasks as gpu_tasks
+from ndflow.ops.gpu import transfers
 from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.shapes import Shape, compatible, size_of
+from ndflow.ops.values import Type
 from ndflow.ops.view import Part, Select, View, creations_of, reads_of
-from ndflow.storage.device import empty_cache
+from ndflow.storage.device import Gpu, empty_cache
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
 
 # Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
@@ -50,7 +53,32 @@ class Task:
             elif not op.shape_only:
                 reads.insert(0, touched)
         device, role = self.plan.types[0].device, FUNCTION if op.is_opaque else KERNEL
-        return Operation(op.name, self.call.where, device, self._retry, reads, writes, role=role)
+        operation = Operation(
+            op.name, self.call.where, device, self._retry, reads, writes, role=role
+        )
+        if op is transfers.TRANSFER:
+            transfers.attach(operation, self.inputs[0], self.outputs[0], **self.call.attributes)
+        elif type(device) is Gpu:
+            gpu_tasks.attach(operation, self)
+        return operation
+
+    def settled(self) -> Task:
+        """Finish the inference, and its checks, now that nothing is unknown."""
+        if self.plan.is_final:
+            return self
+        split = len(self.inputs) - self.call.late
+        call = self.call.bind([view.buffer() for view in self.inputs[split:]])
+        inputs = [view.settled() for view in self.inputs[:split]]
+        return Task(call, plan_for(call, inputs, self.plan.types[0].device), inputs, self.outputs)
+
+    def pair_up(self, types: Sequence[Type], returned: Any) -> list[tuple[View, Type, Any]]:
+        """Return each output with its final type and what the kernel returned for it."""
+        results = returned if isinstance(returned, tuple) else (returned,)
+        triples = list(zip(self.outputs, types, results, strict=False))
+        if self.call.op.is_opaque:
+            for view, type, result in triples:
+                _check_result(self.call.op.name, result, view, type.shape)
+        return triples
 
     def _retry(self) -> None:
         """Run. NumPy's own allocations know nothing of the pools, which may hold what they need."""
@@ -65,17 +93,11 @@ class Task:
 
     def run(self, most_work: float = math.inf) -> bool:
         """Run the kernel, unless it turns out to be more work than `most_work`."""
-        call, plan, inputs = self.call, self.plan, self.inputs
-        if not plan.is_final:
-            # Finish the inference, and its checks, now that nothing is unknown.
-            split = len(inputs) - call.late
-            call = call.bind([view.buffer() for view in inputs[split:]])
-            inputs = [view.settled() for view in inputs[:split]]
-            plan = plan_for(call, inputs, plan.types[0].device)
-            if plan.work > most_work:
-                return False
-        op = call.op
-        buffers = list(map(View.buffer, inputs))
+        task = self if self.plan.is_final else self.settled()
+        call, plan, op = task.call, task.plan, task.call.op
+        if plan.work > most_work:
+            return False
+        buffers = list(map(View.buffer, task.inputs))
         if op.fills_out:
             chunk = self.outputs[0].chunk
             shape: Any = plan.types[0].shape
@@ -83,12 +105,8 @@ class Task:
             op.kernel(*buffers, out=out, **call.attributes)
             chunk.buffer = out
             return True
-        returned = op.kernel(*buffers, **call.attributes)
-        results = returned if isinstance(returned, tuple) else (returned,)
-        for view, type, result in zip(self.outputs, plan.types, results, strict=False):
+        for view, _, result in self.pair_up(plan.types, op.kernel(*buffers, **call.attributes)):
             result = np.asarray(result, order="C")
-            if op.is_opaque:
-                _check_result(op.name, result, view, type.shape)
             shared = result.base is not None or id(result) in map(id, buffers)
             view.chunk.adopt(result.copy() if shared else result)
         return True
@@ -115,7 +133,8 @@ class _Selection(Part):
     def _select(self, positions: Buffer) -> Buffer:
         call = self._call
         assert call.op.selects is not None
-        buffers = [view.buffer() for view in self._indices]
+        # On a GPU this blocks, but only while the array has failed elements or is about to.
+        buffers = [transfers.fetch(view, unfinished=True) for view in self._indices]
         split = len(buffers) - call.late
         return call.op.selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
 

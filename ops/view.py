@@ -165,7 +165,7 @@ class View(Value):
     def elements(self, select: Select | None = None) -> Elements:
         """Return the elements in view, or those of them that `select` picks.
 
-        Where that cannot be worked out, because an index is bad, the answer is a superset.
+        Where that cannot be worked out, as with a bad index, the answer is a superset.
         """
         if select is None and self.is_whole():
             return None
@@ -176,7 +176,7 @@ class View(Value):
             if select is None:
                 return layout
             return np.unique((layout or Layout.contiguous(self.chunk_shape())).positions(select))
-        except (IndexError, ValueError, TypeError, MemoryError):
+        except (IndexError, ValueError, TypeError, MemoryError, RuntimeError):
             return self._outline() if select is None else self.elements()
 
     def restain(self, elements: Elements, stain: Stain | None) -> None:

@@ -65,9 +65,7 @@ MUTATIONS = {
     ),
     # Failures.
     "failure-never-reported": Mutation("engine/_scope.py", "self.unseen.add(failure)", "pass"),
-    "failure-outlives-write": Mutation(
-        "engine/_scheduler.py", "failure or access.variable.stains", "failure"
-    ),
+    "failure-outlives-write": Mutation("engine/_scheduler.py", "if is_news and", "if failure and"),
     "half-write-restored": Mutation("ops/view.py", "progress is not Progress.TOUCHED", "True"),
 }
 

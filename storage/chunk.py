@@ -1,7 +1,8 @@
 """Chunks: the memory behind an array and its views, allocated when first written.
 
 Invariant: `buffer` is C-contiguous, and changes once, from None. Writers of disjoint regions
-may race to allocate it; `dict.setdefault` picks the winner.
+may race to allocate it; `dict.setdefault` picks the winner. On a GPU it is a CuPy array, but
+an immutable scalar that the host has computed stays there, as a 0-d NumPy array.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Chunk:
         return pool_of(self.device).allocate(shape, self.dtype)
 
     def adopt(self, buffer: Buffer) -> None:
-        """Take over a buffer that NumPy allocated and that nobody else holds."""
+        """Take over a buffer that a library allocated and that nobody else holds."""
         self.buffer = pool_of(self.device).adopt(buffer)
 
     def materialize(self, *, clear: bool = True) -> Buffer:
@@ -40,8 +41,6 @@ class Chunk:
         buffer = self.buffer
         if buffer is None:
             shape: Any = self.shape
-            fresh = self.allocate(shape)
-            if clear:
-                fresh.fill(0)
+            fresh = pool_of(self.device).zeros(shape, self.dtype) if clear else self.allocate(shape)
             buffer = self.__dict__.setdefault("buffer", fresh)
         return buffer

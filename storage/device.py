@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
+from ndflow.storage.cuda import Card, load_cupy
 from ndflow.storage.pool import MemoryStats, Pool
 
 
 class Device:
-    """A memory pool and a queue of work. Get one from `cpu`; `with device:` sets the default."""
+    """A memory pool and a queue of work. `cpu` and `gpu` give one; `with` makes it the default."""
 
     __slots__ = ("_index", "_pool")
 
@@ -32,7 +34,27 @@ class Device:
         _entered.set(_entered.get()[:-1])
 
 
+class Gpu(Device):
+    """Its card is made on first use, so that listing the GPUs takes no memory on them."""
+
+    __slots__ = ("_cards", "_cupy")
+
+    _workers = 1
+
+    def __init__(self, index: int, cupy: Any) -> None:
+        super().__init__(index)
+        self._cupy = cupy
+        self._cards: dict[None, Card] = {}  # `setdefault` picks the winner of a race.
+
+    def __repr__(self) -> str:
+        return f"gpu({self._index})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return gpu, (self._index,)
+
+
 _devices: dict[int, Device] = {}
+_gpus: dict[int, Gpu] = {}
 _entered: ContextVar[tuple[Device, ...]] = ContextVar("ndflow.device", default=())
 
 
@@ -44,13 +66,29 @@ def cpu(i: int = 0) -> Device:
     return _devices.get(index) or _devices.setdefault(index, Device(index))
 
 
-cpu.__module__ = "ndflow"  # Pickles refer to it.
+def gpu(i: int = 0) -> Device:
+    """Return GPU number `i`. Raises `RuntimeError` if CuPy or that GPU is missing."""
+    index = operator.index(i)
+    if index < 0:
+        raise ValueError(f"gpu: the device number must be 0 or more, got {index}")
+    if index not in _gpus:
+        cupy = load_cupy()
+        if index >= (count := cupy.cuda.runtime.getDeviceCount()):
+            raise RuntimeError(f"there is no gpu({index}): CUDA sees {count} GPU(s)")
+        _gpus.setdefault(index, Gpu(index, cupy))
+    return _gpus[index]
+
+
+cpu.__module__ = gpu.__module__ = "ndflow"  # Pickles refer to them.
 
 
 def devices() -> list[Device]:
-    """Return `cpu(0)` and every other device that the program has named."""
+    """Return `cpu(0)`, every other CPU device that the program has named, and every usable GPU."""
     cpu(0)
-    return [device for _, device in sorted(_devices.copy().items())]
+    found = [device for _, device in sorted(_devices.copy().items())]
+    with suppress(RuntimeError):
+        found += map(gpu, range(load_cupy().cuda.runtime.getDeviceCount()))
+    return found
 
 
 def choose_device(device: Device | None) -> Device:
@@ -63,8 +101,15 @@ def choose_device(device: Device | None) -> Device:
     return device
 
 
+def card_of(device: Device) -> Card:
+    assert isinstance(device, Gpu)
+    if not device._cards:
+        device._cards.setdefault(None, Card(device._cupy, device._index))
+    return device._cards[None]
+
+
 def pool_of(device: Device) -> Pool:
-    return device._pool
+    return card_of(device).pool if type(device) is Gpu else device._pool
 
 
 def memory_stats(device: Device | None = None) -> MemoryStats:
@@ -74,5 +119,5 @@ def memory_stats(device: Device | None = None) -> MemoryStats:
 
 def empty_cache() -> None:
     """Give the memory that the pools keep for reuse back to the system."""
-    for device in devices():
+    for device in *_devices.copy().values(), *(gpu for gpu in _gpus.copy().values() if gpu._cards):
         pool_of(device).empty()

@@ -104,12 +104,15 @@ class Layout(NamedTuple):
         return tuple(bounds)
 
     def window(self, buffer: Buffer) -> Buffer:
-        """Return the NumPy view with this layout of a chunk's buffer."""
+        """Return the view with this layout of a chunk's buffer."""
+        size = buffer.itemsize
+        offset = 0 if 0 in self.shape else self.offset * size
+        strides = [stride * size for stride in self.strides]
+        if not isinstance(buffer, np.ndarray):
+            return type(buffer)(self.shape, buffer.dtype, buffer.data + offset, tuple(strides))
         if 0 in self.shape:
             return np.empty(self.shape, buffer.dtype)
-        size = buffer.itemsize
-        strides = [stride * size for stride in self.strides]
-        return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * size, strides)
+        return np.ndarray(self.shape, buffer.dtype, buffer, offset, strides)
 
     def positions(self, select: Callable[[Buffer], Buffer]) -> Buffer:
         """Return the flat positions of the elements that `select` picks from the view.

@@ -110,6 +110,11 @@ class Pool:
         }
         return self._lend(block, size, interface)
 
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        buffer = self.allocate(shape, dtype)
+        buffer.fill(0)
+        return buffer
+
     def adopt(self, buffer: Buffer) -> Buffer:
         """Count a buffer that NumPy allocated. It is freed, not pooled, when it dies."""
         if buffer.size <= UNPOOLED_ELEMENTS:

@@ -1,4 +1,6 @@
+import functools
 import inspect
+import sys
 
 import hypothesis
 import pytest
@@ -7,10 +9,18 @@ import ndflow as nd
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.engine._waits import waits_for_all
+from ndflow.storage import device as devices
+from tests.gpu.double import Machine, compiler
 from tests.helpers import DEADLINE, Gate
 
 hypothesis.settings.register_profile("untimed", deadline=None, derandomize=True)
 hypothesis.settings.load_profile("untimed")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu-double", action="store_true", help="run the GPU's tests on the test double"
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +53,54 @@ def gate():
     gate = Gate()
     yield gate
     gate.open()
+
+
+@functools.cache
+def _shared_double():
+    return Machine(), {}
+
+
+@pytest.fixture
+def double(request, monkeypatch):
+    """Make `nd.gpu` give the test double's GPUs. A parameter is the capacity of fresh ones."""
+    machine, gpus = (Machine(request.param), {}) if hasattr(request, "param") else _shared_double()
+    monkeypatch.setitem(sys.modules, "cupy", machine)
+    monkeypatch.setattr(devices, "_gpus", gpus)
+    yield machine
+    for wait in waits_for_all("teardown"):
+        wait.block(DEADLINE)
+    violations, machine.violations = machine.violations, []
+    assert violations == []
+
+
+@pytest.fixture
+def gpu(request):
+    """Return the real GPU, or skip the test."""
+    if request.config.getoption("--gpu-double"):
+        request.getfixturevalue("compiling_double")
+    try:
+        return nd.gpu()
+    except RuntimeError as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Run the test with each kind of device as the default."""
+    with nd.cpu() if request.param == "cpu" else request.getfixturevalue("gpu") as device:
+        yield device
+
+
+@pytest.fixture
+def compiling_double(double):
+    if not compiler.IS_AVAILABLE:
+        pytest.skip("the test double runs generated kernels with g++, which is not installed")
+    return double
+
+
+@pytest.fixture(params=["compiling_double", pytest.param("gpu", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Run the test with the double's GPU as the default device, and then with the real one."""
+    request.getfixturevalue(request.param)
+    with nd.gpu() as device:
+        yield device

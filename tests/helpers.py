@@ -18,6 +18,8 @@ DEADLINE = 30
 LARGE = NATIVE_ELEMENTS + 13  # Native code runs, and has a tail after its last whole vector.
 # Without the GIL, a buffer is freed only when the thread that made it next runs.
 LINGERING_BUFFERS = 0 if HAS_GIL else 12
+# In a module whose tests run on each device, one that is about host memory.
+cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 def memory_stats(device=None):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndflow._convert import (
+    NUMBER_TYPES,
     ArrayLike,
     DTypeLike,
     Handle,
@@ -25,10 +26,12 @@ from ndflow.ops import dispatch
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import creation
 from ndflow.ops.families.elementwise import FULL, requested_shape, result_type
+from ndflow.ops.gpu import sharing
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Kind, Type, Value
 from ndflow.ops.view import View
-from ndflow.storage.device import Device, choose_device
+from ndflow.storage.device import Device, Gpu, choose_device, cpu
+from ndflow.storage.pool import DType
 
 
 def array(obj: ArrayLike, dtype: DTypeLike = None, device: Device | None = None) -> NDArray:
@@ -54,27 +57,51 @@ def asarray(
 ) -> NDArray:
     """Return `obj` if it is a fitting array, and otherwise a new one.
 
-    With `copy=False`, the result shares the memory of a C-contiguous NumPy array. The engine
-    cannot order what NumPy does to that memory, so wait before you touch it.
+    With `copy=False`, the result shares the memory of a C-contiguous NumPy or GPU array. The
+    engine cannot order what other libraries do to that memory, so wait before you touch it.
     """
     dtype = optional_dtype(dtype)
     if isinstance(obj, NDArray):
         fits = (dtype is None or dtype == obj.dtype) and device in (None, obj.device)
         if fits and not copy and (obj._value.kind is not Kind.WEAK or copy is False):
             return obj
-    elif copy is False and isinstance(obj, np.ndarray):
-        fits = obj.dtype == (check_dtype(obj.dtype) if dtype is None else dtype)
-        if fits and obj.flags.c_contiguous:
-            shared = View.of(obj.view(np.ndarray), choose_device(device))
-            # A loop's steps would all share it, where plain Python might make it anew.
-            writable = obj.flags.writeable and not dispatch.is_capturing()
-            return wrap(shared if writable else shared.with_kind(Kind.READ_ONLY))
+    elif copy is False and (shared := _share(obj, dtype, device)):
+        return wrap(shared)
     if copy is False:
         raise ValueError(
-            "asarray: unable to avoid a copy; copy=False takes an ndflow array or a C-contiguous "
-            "NumPy array that has the wanted dtype and device"
+            "asarray: unable to avoid a copy; copy=False takes an ndflow array, or a C-contiguous "
+            "NumPy or GPU array, that has the wanted dtype and device"
         )
     return array(obj, dtype, device)
+
+
+def _share(obj: Any, dtype: DType | None, device: Device | None) -> View | None:
+    # A loop's steps would all share it, where plain Python might make it anew.
+    writable = not dispatch.is_capturing()
+    if home := sharing.home_of(obj):
+        shared = sharing.share(obj, home) if device in (None, home) else None
+    elif isinstance(obj, np.ndarray) and not isinstance(device := choose_device(device), Gpu):
+        fits = obj.flags.c_contiguous and obj.dtype == check_dtype(obj.dtype)
+        shared = View.of(obj.view(np.ndarray), device) if fits else None
+        writable = writable and obj.flags.writeable
+    else:
+        return None
+    if shared is None or (dtype is not None and shared.dtype != dtype):
+        return None
+    return shared if writable else shared.with_kind(Kind.READ_ONLY)
+
+
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> NDArray:
+    """Return another library's array, such as a CuPy array or a PyTorch tensor, as an ndflow one.
+
+    As with `asarray`, it is a copy, unless `copy=False` asks to share memory.
+    """
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"from_dlpack: {type(x).__name__} has no __dlpack__; use nd.array")
+    if not (isinstance(x, NDArray) or sharing.home_of(x)):
+        x = np.from_dlpack(x)
+        device = device or (cpu(0) if isinstance(choose_device(None), Gpu) else None)
+    return asarray(x, device=device, copy=copy)
 
 
 def full(
@@ -90,7 +117,10 @@ def full(
         value = fill_value._value
         device = choose_device(device or value.device)
     else:
-        value = upload(fill_value, dtype, device := choose_device(device))
+        device = choose_device(device)
+        # A GPU's kernel takes a number from the host, with no copy.
+        is_number = isinstance(device, Gpu) and type(fill_value) in NUMBER_TYPES
+        value = upload(fill_value, dtype, cpu(0) if is_number else device)
     attributes = {"shape": to_shape(shape), "dtype": value.dtype if dtype is None else dtype}
     return wrap(dispatch.apply(FULL, [value], attributes, device)[0])
 
@@ -106,9 +136,11 @@ def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device | None = N
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device | None = None) -> NDArray:
-    """Return an array that takes no memory until it is first used."""
+    """Return an array that takes no memory until it is first used. On a GPU, it is `zeros`."""
     extents: Any = to_shape(shape)
-    if dispatch.is_capturing() or any(isinstance(extent, Value) for extent in extents):
+    # A chunk that its first user clears would be cleared on one stream, and read on another.
+    is_on_gpu = isinstance(choose_device(device), Gpu)
+    if is_on_gpu or dispatch.is_capturing() or any(isinstance(n, Value) for n in extents):
         return zeros(shape, dtype, device=device)
     return wrap(View.new(Type(requested_shape(extents), check_dtype(dtype), choose_device(device))))
 

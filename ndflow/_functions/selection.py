@@ -34,8 +34,10 @@ def unique(
     axis: int | None = None,
 ) -> Any:
     """Return the sorted distinct elements, or a tuple of them and the extras asked for."""
-    op = masks.unique_op(bool(return_index), bool(return_inverse), bool(return_counts))
-    results = tuple(map(wrap, dispatch.apply(op, [to_value(ar)], {"axis": axis})))
+    asked = map(bool, (return_index, return_inverse, return_counts))
+    extras = dict(zip(("index", "inverse", "counts"), asked, strict=True))
+    op = masks.unique_op(sum(extras.values()))
+    results = tuple(map(wrap, dispatch.apply(op, [to_value(ar)], {"axis": axis, **extras})))
     return results if len(results) > 1 else results[0]
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import random
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ from ndflow._stress.failures import Injected, Reports
 from ndflow._stress.hosts import Abandoned, Host
 from ndflow._stress.oracle import Expected, Forecast
 from ndflow._stress.results import compare_failure, compare_values
+from ndflow.storage.device import Gpu, card_of, choose_device
 from ndflow.storage.pool import Buffer
 
 _FAILED_ELEMENTS_PROBED = 6
@@ -98,7 +99,14 @@ class Actor:
                 raise Injected(number)
 
         def stir_elsewhere(*arguments: Any) -> None:
-            courier.send(partial(_call_and_report, stir, *arguments))
+            device = choose_device(None)
+            stream = card_of(device).compute if isinstance(device, Gpu) else nullcontext()
+
+            def stir_on_stream(*lent: Buffer) -> None:
+                with stream:
+                    stir(*lent)
+
+            courier.send(partial(_call_and_report, stir_on_stream, *arguments))
 
         priority = self._chance.choice([0, 0, 0, 1, -1])
         if manner == "async":

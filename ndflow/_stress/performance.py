@@ -8,6 +8,7 @@ through `runner.watch`, which hears of such errors and has a deadline.
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -38,7 +39,8 @@ class _Relay:
 
 
 def _start(name: str, function: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=function, name=name, daemon=True)
+    context = contextvars.copy_context()  # for the default device
+    thread = threading.Thread(target=context.run, args=[function], name=name, daemon=True)
     thread.start()
     return thread
 

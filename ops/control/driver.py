@@ -129,7 +129,7 @@ class Driver:
             try:
                 outputs = _start_node(node, [slots[slot] for slot in node.inputs], graph, path)
             except Exception as error:
-                self._fail(_failure(error, node.call))
+                self.fail(_failure(error, node.call))
                 raise _Failed from None
             slots.update(zip(node.outputs, outputs, strict=True))
             for slot in expired:
@@ -152,6 +152,7 @@ class Driver:
         return view
 
     def read(self, view: View) -> Steps[Buffer]:
+        view = eager.on_host(view, self.call.where)
         yield from self._wait_for(reads_of([view]))
         return view.buffer()
 
@@ -167,6 +168,11 @@ class Driver:
         elif len(self._scope.operations) > most_pending:
             yield self._until_pending(most_pending)
         self._stop_if_need_be()
+
+    def fail(self, failure: Failure) -> None:
+        """Make the op fail. A loop stops at its next `pace`."""
+        with lock:
+            self._scope.keep(failure, next(ages))
 
     def _stop_if_need_be(self) -> None:
         if self._scope.failure:
@@ -207,7 +213,7 @@ class Driver:
         except _Failed:
             pass
         except Exception as error:
-            self._fail(_failure(error, self.call))
+            self.fail(_failure(error, self.call))
         scheduler.release_held()
         if self._scope.operations:
             yield self._until_pending(0)
@@ -230,7 +236,9 @@ class Driver:
         taken = set(self._shadows.values())
         finals = []
         for view, type in zip(results, self.interface.results, strict=True):
-            if view.chunk in taken or not view.is_whole() or view.type[1:] != type[1:]:
+            # A scalar may be on the host, which will not do for an array of unknown rank.
+            fits = view.type[1:] == type[1:] and (view.shape != () or type.shape == ())
+            if view.chunk in taken or not view.is_whole() or not fits:
                 view = self.copy(view, type)
             taken.add(view.chunk)
             finals.append(view)
@@ -248,7 +256,7 @@ class Driver:
         if is_unready:
             yield pause
         if failure := failure_in(accesses):
-            self._fail(failure)
+            self.fail(failure)
             raise _Failed
 
     def _until_pending(self, count: int) -> Pause:
@@ -256,10 +264,6 @@ class Driver:
         return lambda resumption: scheduler.atomically(
             scheduler.link_when, scope, lambda: len(scope.operations) <= count, resumption
         )
-
-    def _fail(self, failure: Failure) -> None:
-        with lock:
-            self._scope.keep(failure, next(ages))
 
 
 def _failure(error: Exception, call: Call) -> Failure:

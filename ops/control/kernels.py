@@ -7,21 +7,23 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from ndflow.engine._failure import Failure
 from ndflow.engine._scheduler import scheduler
 from ndflow.ops import eager
 from ndflow.ops.control.driver import ControlOp, Driver, Steps
 from ndflow.ops.families.indexing import ASSIGN, INDEX
+from ndflow.ops.gpu.loops import LoopKernel, Parts, kernel_for_loop
 from ndflow.ops.graph import Graph
 from ndflow.ops.registry import Call, Slice
 from ndflow.ops.shapes import Shape, compatible, may_be_one_element
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
+from ndflow.storage.device import pool_of
 from ndflow.storage.pool import Buffer
 
 # A while_loop may be endless, so once the program has ended it gets this long.
 _EXIT_GRACE_SECONDS = 2.0
+_FIRST_LAUNCH_STEPS = 256
 
 
 def check_predicate(name: str, shape: Shape) -> None:
@@ -70,34 +72,38 @@ class _Stack:
         self._name = name
         self._type = type  # of the whole stack
         self._capacity = capacity
-        self._count = 0
+        self.count = 0
         self._rows: View | None = None
         self._row_shape: Any = None
 
     def append(self, row: View) -> Steps[None]:
         row = yield from self._driver.settle(row)
+        self._store(self.extend(row.shape, 1), self.count, row)
+        self.count += 1
+
+    def extend(self, row_shape: Shape, rows: int) -> View:
+        """Return the buffer, with room for so many more rows."""
         if self._rows is None:
-            self._row_shape = row.shape
+            self._row_shape, self._capacity = row_shape, max(self._capacity, rows)
             self._rows = self._allocate()
-        elif row.shape != self._row_shape:
+        elif row_shape != self._row_shape:
             raise ValueError(
                 f"{self._driver.call.op.name}: {self._name} has shape {self._row_shape} at step 0 "
-                f"but {row.shape} at step {self._count}; outputs are stacked, so to collect "
+                f"but {row_shape} at step {self.count}; outputs are stacked, so to collect "
                 "pieces of different sizes, concat them into a while_loop variable"
             )
-        elif self._count == self._capacity:
-            self._capacity *= 2
-            full, self._rows = self._rows, self._allocate()
-            self._store(self._rows, Slice(stop=self._count), full)
-        self._store(self._rows, self._count, row)
-        self._count += 1
+        elif self.count + rows > self._capacity:
+            self._capacity = max(2 * self._capacity, self.count + rows)
+            full, self._rows = self.finish(), self._allocate()
+            self._store(self._rows, Slice(stop=self.count), full)
+        return self._rows
 
     def finish(self) -> View:
         if self._rows is not None:
-            return _index(self._driver, self._rows, Slice(stop=self._count))
+            return _index(self._driver, self._rows, Slice(stop=self.count))
         extents = self._type.shape or (0,)
-        empty = np.empty([0, *(extent or 0 for extent in extents[1:])], self._type.dtype)
-        return View.of(empty, self._type.device)
+        shape = (0, *(extent or 0 for extent in extents[1:]))
+        return View.of(pool_of(self._type.device).zeros(shape, self._type.dtype), self._type.device)
 
     def _allocate(self) -> View:
         return View.new(self._type._replace(shape=(self._capacity, *self._row_shape)))
@@ -150,6 +156,28 @@ class _Loop:
         # About two steps may be under way, so that large ops overlap from one to the next.
         yield from driver.pace(len(self._body.nodes) + len(self._stacks))
 
+    def as_kernel(
+        self, test: Graph | None, data: Sequence[View], closures: Sequence[View]
+    ) -> LoopKernel | None:
+        parts = Parts(self._driver.call, test, self._body, data, self.variables, closures)
+        return kernel_for_loop(parts, COND)
+
+    def advance_many(self, kernel: LoopKernel, most: float) -> Steps[bool]:
+        """Take up to `most` steps in one launch. Tell whether the test still held."""
+        driver = self._driver
+        last = self.steps + int(min(most, kernel.most_steps))
+        shapes = zip(self._stacks, kernel.row_shapes, strict=True)
+        rows = [stack.extend(shape, last - self.steps) for stack, shape in shapes]
+        outcome = kernel.outcome((yield from driver.read(kernel.start(self.steps, last, rows))))
+        if isinstance(outcome, Failure):
+            driver.fail(outcome)
+        else:
+            self.steps = outcome
+            for stack in self._stacks:
+                stack.count = outcome
+        yield from driver.pace(1)
+        return self.steps == last
+
     def results(self) -> list[View]:
         return [stack.finish() for stack in self._stacks] + self.variables
 
@@ -172,8 +200,12 @@ def _foreach(
     data, initial = operands[:data_count], operands[data_count:]
     length = check_lengths([view.shape for view in data]) or 0
     loop = _Loop(driver, body, names, initial, length)
-    for step in range(length):
-        slices = [_index(driver, view, step) for view in data]
+    kernel = loop.as_kernel(None, data, closures)
+    while loop.steps < length:
+        if kernel:
+            yield from loop.advance_many(kernel, length - loop.steps)
+            continue
+        slices = [_index(driver, view, loop.steps) for view in data]
         # A slice of 1-D data is a scalar, which later writes to the data leave alone.
         slices = [view if view.shape else driver.copy(view) for view in slices]
         yield from loop.advance(slices, closures, keep_shapes=True)
@@ -190,14 +222,21 @@ def _while_loop(
     names: Sequence[str],
     limited: bool,
 ) -> Steps[list[View]]:
-    limit = check_limit((yield from driver.read(operands[-1]))) if limited else None
+    limit = check_limit((yield from driver.read(operands[-1]))) if limited else math.inf
     loop = _Loop(driver, body, names, operands[: len(operands) - limited], rows=1)
+    kernel = loop.as_kernel(test, (), closures)
     deadline = math.inf
-    while loop.steps != limit:
+    while loop.steps < limit:
         if scheduler.closing:
             deadline = min(deadline, time.monotonic() + _EXIT_GRACE_SECONDS)
             if time.monotonic() > deadline:
                 raise RuntimeError("this loop was still running when the program ended")
+        if kernel:
+            # Launches start short, because the stacks need room for all their steps.
+            most = min(limit - loop.steps, max(4 * loop.steps, _FIRST_LAUNCH_STEPS))
+            if not (yield from loop.advance_many(kernel, most)):
+                break
+            continue
         predicate = driver.replay(test, [*loop.variables, *closures], (*driver.path, loop.steps))[0]
         if not (yield from _truth(driver, predicate)):
             break

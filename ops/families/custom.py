@@ -12,6 +12,7 @@ from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, same_type
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import Shape, compatible
+from ndflow.storage.cuda import is_on_gpu
 from ndflow.storage.pool import Buffer
 
 
@@ -31,7 +32,10 @@ def define(
         if not isinstance(results, tuple | list) or len(results) != num_outputs:
             raise ValueError(f"{name} must return {num_outputs} result(s), got {_count(results)}")
         # Copies, because `compute` may keep what it returns.
-        return tuple(np.array(result, order="C") for result in results)
+        return tuple(
+            result.copy() if is_on_gpu(result) else np.array(result, order="C")
+            for result in results
+        )
 
     return Op(
         name,
@@ -47,7 +51,8 @@ def define(
 
 def read_only(buffer: Buffer) -> Buffer:
     view = buffer.view()
-    view.flags.writeable = False
+    if not is_on_gpu(view):  # CuPy has no such flag.
+        view.flags.writeable = False
     return view
 
 

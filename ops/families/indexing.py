@@ -45,7 +45,7 @@ class Mask:
     """An array of bools."""
 
 
-def _check_index(index: int, extent: int | None, axis: int) -> None:
+def check_index(index: int, extent: int | None, axis: int) -> None:
     if extent is not None and not -extent <= index < extent:
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {extent}")
 
@@ -58,7 +58,7 @@ def _slice_extent(entry: Slice, extent: int | None) -> int | None:
     return len(range(extent)[slice(*entry)])
 
 
-def _free_axes(key: Key, rank: int, mask_ranks: Sequence[int] = ()) -> int:
+def free_axes(key: Key, rank: int, mask_ranks: Sequence[int] = ()) -> int:
     """Return how many axes the key leaves to its ellipsis, or else to the end."""
     named = sum(mask_ranks)
     named += sum(
@@ -71,12 +71,20 @@ def _free_axes(key: Key, rank: int, mask_ranks: Sequence[int] = ()) -> int:
     return rank - named
 
 
+def broadcast_indices(shapes: Sequence[Extents]) -> Extents:
+    try:
+        return broadcast(*shapes)
+    except ValueError:
+        listed = " ".join(map(str, shapes))
+        raise IndexError(f"index arrays of shapes {listed} do not broadcast together") from None
+
+
 def _index_shape(source: Extents, *arrays: Extents, key: Key) -> Extents:
     """NumPy's rule. Index arrays broadcast together, and their shape takes the place of the axes
     that they index if those are neighbours, and otherwise goes first."""
     entries = [entry for entry in key if isinstance(entry, Indices | Mask)]
     mask_ranks = [len(a) for a, entry in zip(arrays, entries, strict=True) if type(entry) is Mask]
-    free = _free_axes(key, len(source), mask_ranks)
+    free = free_axes(key, len(source), mask_ranks)
     remaining = iter(arrays)
     kept: list[int | None] = []
     picked: list[Extents] = []
@@ -105,24 +113,20 @@ def _index_shape(source: Extents, *arrays: Extents, key: Key) -> Extents:
             if type(entry) is Indices:
                 picked.append(next(remaining))
             for index in (entry,) if type(entry) is int else getattr(entry, "extremes", ()):
-                _check_index(index, source[axis], axis)
+                check_index(index, source[axis], axis)
             places.append((position, len(kept)))
             axis += 1
     kept += source[axis:]
     if not picked:
         return tuple(kept)
-    try:
-        together = broadcast(*picked)
-    except ValueError:
-        listed = " ".join(map(str, picked))
-        raise IndexError(f"index arrays of shapes {listed} do not broadcast together") from None
+    together = broadcast_indices(picked)
     place = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0
     return (*kept[:place], *together, *kept[place:])
 
 
 def _sliced(layout: Layout, result: FixedShape, *, key: Key) -> Layout:
     place = key.index(...) if ... in key else len(key)
-    everything = [slice(None)] * _free_axes(key, len(layout.shape))
+    everything = [slice(None)] * free_axes(key, len(layout.shape))
     key = _numpy_key(key, ())
     return layout.select([*key[:place], *everything, *key[place + 1 :]])
 
@@ -152,7 +156,7 @@ def _gather_work(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) ->
     return max(map(math.prod, (*inputs[1:], *outputs) if outputs else inputs))
 
 
-def _check_fits(value: Extents, target: Extents) -> None:
+def check_fits(value: Extents, target: Extents) -> None:
     extra = max(len(value) - len(target), 0)  # NumPy drops leading axes of extent 1.
     if not broadcasts_to(value, (1,) * extra + target):
         raise ValueError(f"could not broadcast a value of shape {value} into shape {target}")
@@ -163,7 +167,7 @@ Fit: TypeAlias = Literal["assign", "broadcast", "exact"]
 
 def _assign_shape(target: Extents, value: Extents, *, fit: Fit, of: str = "") -> Extents:
     if fit == "assign":
-        _check_fits(value, target)
+        check_fits(value, target)
     elif not (broadcasts_to(value, target) if fit == "broadcast" else compatible(value, target)):
         raise ValueError(
             f"the result of {of}, of shape {value}, does not fit an output of shape {target}; "
@@ -173,7 +177,7 @@ def _assign_shape(target: Extents, value: Extents, *, fit: Fit, of: str = "") ->
 
 
 def _scatter_shape(target: Extents, value: Extents, *arrays: Extents, key: Key) -> Extents:
-    _check_fits(value, _index_shape(target, *arrays, key=key))
+    check_fits(value, _index_shape(target, *arrays, key=key))
     return target
 
 
@@ -196,7 +200,7 @@ def _take_shape(
         source, axis = (size_of(source),), 0
     axis = check_axis(axis, len(source))
     for index in extremes:
-        _check_index(index, source[axis], axis)
+        check_index(index, source[axis], axis)
     return replace_axis(source, axis, *indices)
 
 

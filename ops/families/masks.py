@@ -53,30 +53,32 @@ def nonzero_op(rank: int) -> Op:
     )
 
 
+def _unique(source: Buffer, *, axis: int | None, index: bool, inverse: bool, counts: bool) -> Any:
+    return np.unique(source, index, inverse, counts, axis)  # type: ignore[call-overload]
+
+
+def _unique_shapes(
+    inputs: Known, outputs: Known, *, axis: int | None, index: bool, inverse: bool, counts: bool
+) -> tuple[Known, Known]:
+    (source,) = inputs
+    values: Shape
+    if axis is None:
+        values, positions = (None,), source
+    elif source is None:
+        values, positions = None, (None,)
+    else:
+        axis = check_axis(axis, len(source))
+        values, positions = replace_axis(source, axis, None), (source[axis],)
+    return inputs, [values, *[(None,)] * index, *[positions] * inverse, *[(None,)] * counts]
+
+
 @functools.cache
-def unique_op(index: bool, inverse: bool, counts: bool) -> Op:
-    """Return the op that gives the unique values, and the extra results asked for."""
-
-    def kernel(source: Buffer, *, axis: int | None) -> Any:
-        return np.unique(source, index, inverse, counts, axis)  # type: ignore[call-overload]
-
-    def shapes(inputs: Known, outputs: Known, *, axis: int | None) -> tuple[Known, Known]:
-        (source,) = inputs
-        values: Shape
-        if axis is None:
-            values, positions = (None,), source
-        elif source is None:
-            values, positions = None, (None,)
-        else:
-            axis = check_axis(axis, len(source))
-            values, positions = replace_axis(source, axis, None), (source[axis],)
-        return inputs, [values, *[(None,)] * index, *[positions] * inverse, *[(None,)] * counts]
-
-    extras = index + inverse + counts
+def unique_op(extras: int) -> Op:
+    """Return the op that gives the unique values, and so many of the extra results."""
     return Op(
         "unique",
-        kernel,
-        shapes,
-        lambda inputs, outputs, axis: (inputs, [inputs[0], *[_INDEX] * extras]),
+        _unique,
+        _unique_shapes,
+        lambda inputs, outputs, **attributes: (inputs, [inputs[0], *[_INDEX] * extras]),
         num_outputs=1 + extras,
     )

@@ -42,7 +42,7 @@ def _define(name: str, function: Callable[..., Any]) -> Op:
             raise OverflowError(f"{name} of {values} does not fit in int64; use floats")
         out[...] = result
 
-    return Op(name, kernel, no_extents, forward(result_dtype), fills_out=True)
+    return Op(name, kernel, no_extents, forward(result_dtype), fills_out=True, returns_scalar=True)
 
 
 # By the ufunc that the same operator stands for on arrays.

@@ -13,7 +13,7 @@ from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.graph import Graph
 from ndflow.ops.native.cache import kernel_for
-from ndflow.ops.native.program import Instruction, Program, Stride
+from ndflow.ops.native.program import Program, Stride, instructions_of
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, is_fixed
 from ndflow.ops.values import Type
@@ -88,7 +88,7 @@ def _overlaps(source: Buffer, out: Buffer) -> bool:
 
 
 def _run_kernel(graph: Graph, arrays: Sequence[Buffer]) -> None:
-    extents, strides = _loops(arrays)
+    extents, strides = loops_of(arrays)
     tile = _tile(extents)
     tiles = math.prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))
     words = [0, tiles]
@@ -101,7 +101,7 @@ def _run_kernel(graph: Graph, arrays: Sequence[Buffer]) -> None:
     run_together(lambda: kernel(arguments), tiles // _TILES_PER_WORKER)
 
 
-def _loops(arrays: Sequence[Buffer]) -> tuple[list[int], list[tuple[int, ...]]]:
+def loops_of(arrays: Sequence[Buffer]) -> tuple[list[int], list[tuple[int, ...]]]:
     """Return the fewest loops that walk the output in memory order, and each array's strides."""
     out = arrays[-1]
     axes = [
@@ -137,16 +137,9 @@ def _program(
     extents: Sequence[int],
     strides: Sequence[tuple[int, ...]],
 ) -> Program:
-    registers = {slot: register for register, slot in enumerate(graph.inputs)}
-    instructions = []
-    for call, inputs, (output,) in graph.nodes:
-        assert isinstance(call.op, ElementwiseOp)
-        dtypes = call.op.promote(*(graph.types[slot].dtype for slot in inputs), **call.attributes)
-        instructions.append(Instruction(call.op, tuple(registers[slot] for slot in inputs), dtypes))
-        registers[output] = len(registers)
     widest = max(4, *(type.dtype.itemsize for type in graph.types))
     return Program(
-        tuple(instructions),
+        instructions_of(graph),
         tuple((a.dtype, _stride(a, steps)) for a, steps in zip(arrays, strides, strict=True)),
         loops=len(extents),
         width=min(_VECTOR_BYTES // widest, 1 << (extents[-1].bit_length() - 1)),

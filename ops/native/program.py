@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+from ndflow.ops.graph import Graph
 from ndflow.ops.registry import ElementwiseOp
 from ndflow.storage.pool import DType
 
@@ -22,6 +23,18 @@ class Instruction(NamedTuple):
     op: ElementwiseOp
     sources: tuple[int, ...]  # Registers: first the inputs, then each instruction's result.
     dtypes: tuple[DType, ...]  # that the sources are converted to
+
+
+def instructions_of(graph: Graph) -> tuple[Instruction, ...]:
+    """Return a graph of elementwise ops as instructions. The last gives its output."""
+    registers = {slot: register for register, slot in enumerate(graph.inputs)}
+    instructions = []
+    for call, inputs, (output,) in graph.nodes:
+        assert isinstance(call.op, ElementwiseOp)
+        dtypes = call.op.promote(*(graph.types[slot].dtype for slot in inputs), **call.attributes)
+        instructions.append(Instruction(call.op, tuple(registers[slot] for slot in inputs), dtypes))
+        registers[output] = len(registers)
+    return tuple(instructions)
 
 
 class Program(NamedTuple):

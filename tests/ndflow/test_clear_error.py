@@ -4,6 +4,8 @@ import pytest
 import ndflow as nd
 from tests.helpers import DEADLINE, LARGE, assert_same, fail, masked, notes
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def assert_failed(array, kind=KeyError):
     with pytest.raises(kind):

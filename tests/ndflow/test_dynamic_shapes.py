@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, assert_same, fail, masked, notes, this_line
+from tests.helpers import DEADLINE, assert_same, cpu_only, fail, masked, notes, this_line
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def test_the_known_mask(any_engine):
@@ -85,6 +87,7 @@ def test_checks_finish_when_the_op_runs(any_engine, use, expected, message):
     assert __file__ in notes(caught)
 
 
+@cpu_only
 def test_an_output_that_turns_out_not_to_fit_is_not_written(any_engine):
     host = np.zeros(3)
     out = nd.asarray(host, copy=False)

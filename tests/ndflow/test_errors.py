@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, LARGE, assert_same, fail, memory_stats, notes, this_line
+from tests.helpers import (
+    DEADLINE,
+    LARGE,
+    assert_same,
+    cpu_only,
+    fail,
+    memory_stats,
+    notes,
+    this_line,
+)
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def failed_elements(x):
@@ -106,6 +117,7 @@ def test_which_failure_wins_does_not_depend_on_fusion(any_engine, size):
         result.wait_to_read(DEADLINE)
 
 
+@cpu_only
 def test_neither_a_failure_nor_a_capture_keeps_inputs_alive():
     gc.disable()
     try:
@@ -131,6 +143,7 @@ def test_a_failure_of_part_of_an_impossible_array_harms_no_worker():
         nd.waitall()
 
 
+@cpu_only
 def test_the_cause_of_a_failure_keeps_no_buffer_alive():
     def inner(buffer):
         raise KeyError

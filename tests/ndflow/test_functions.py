@@ -10,6 +10,8 @@ import ndflow as nd
 from ndflow.ops.families.elementwise import UFUNCS
 from tests.helpers import assert_same, masked
 
+pytestmark = pytest.mark.usefixtures("device")
+
 # Expressions in `xp`, the library, and `a` and `b`, two arrays of shape (n, 3).
 EXPRESSIONS = """
 a + b, a - 2, 2 - a, a * b[:, :1], a / b, 1 / a, a // b, a % b, divmod(a, b), divmod(7, b)
@@ -73,7 +75,7 @@ def test_creation(any_engine, expression):
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
 @pytest.mark.parametrize("engine", ["threaded", "serial"])
-def test_ufuncs_promote_as_numpy_does(ufunc, engine):
+def test_ufuncs_promote_as_numpy_does(ufunc, engine, device):
     nd.configure(engine=engine)
     hosts = [np.array([0, 1, 3], dtype) for dtype in ("?", "u1", "i4", "u8", "f2", "f4", "c16")]
     for operands in itertools.product([*hosts, 2, 0.5, True, np.float64(2)], repeat=ufunc.nin):
@@ -84,7 +86,10 @@ def test_ufuncs_promote_as_numpy_does(ufunc, engine):
             with pytest.raises(TypeError, match=f"^{ufunc.__name__}: not defined for"):
                 getattr(nd, ufunc.__name__)(*arrays)
         else:
-            assert_same(getattr(nd, ufunc.__name__)(*arrays), expected)
+            # A CPU runs NumPy's own kernels. A GPU has another library of functions.
+            is_exact = device is nd.cpu() or expected.dtype.kind not in "fc"
+            rtol = 0 if is_exact else 4 * np.finfo(expected.dtype).eps
+            assert_same(getattr(nd, ufunc.__name__)(*arrays), expected, rtol)
 
 
 @pytest.mark.parametrize(

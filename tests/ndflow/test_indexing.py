@@ -9,20 +9,27 @@ from hypothesis.extra import numpy as arrays
 import ndflow as nd
 from tests.helpers import LARGE, assert_same, masked
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 @st.composite
 def indexed(draw):
     """Draw an array and a key that mixes every kind of entry."""
     shape = draw(arrays.array_shapes(max_dims=4, min_side=0, max_side=4))
+    named = draw(st.integers(0, len(shape)))
+    has_ellipsis = draw(st.booleans())
+    before = draw(st.integers(0, named)) if has_ellipsis else named
     key = []
-    for extent in shape[: draw(st.integers(0, len(shape)))]:
+    for extent in shape[:before] + shape[len(shape) - named + before :]:
         choices = [st.slices(extent), arrays.arrays(bool, extent)]
         if extent:
             integers = st.integers(-extent, extent - 1)
             sizes = st.sampled_from([(), (1,), (2,), (2, 1)])
             choices += [integers, arrays.arrays(int, sizes, elements=integers)]
         key.append(draw(st.one_of(choices)))
-    for extra in draw(st.lists(st.sampled_from([None, ..., True]), max_size=2, unique=True)):
+    if has_ellipsis:
+        key.insert(before, ...)
+    for extra in draw(st.lists(st.sampled_from([None, True]), max_size=2, unique=True)):
         key.insert(draw(st.integers(0, len(key))), extra)
     return np.arange(math.prod(shape)).reshape(shape), tuple(key)
 

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import masked, occupy_worker, run_python
+from tests.helpers import cpu_only, masked, occupy_worker, run_python
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def draws():
@@ -43,6 +45,7 @@ def test_pushed_functions_draw_the_same_in_whichever_order_they_run():
     assert results[0] == results[1] != results[1][::-1]
 
 
+@cpu_only
 def test_fresh_processes_draw_differently():
     assert len({run_python("print(nd.random.random())").stdout for _ in range(2)}) == 2
 

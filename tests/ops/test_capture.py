@@ -6,6 +6,8 @@ import pytest
 import ndflow as nd
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def loop(body, state=None):
     return nd.while_loop(lambda s: True, body, nd.ones(2, "i4") if state is None else state, 2)
@@ -64,7 +66,9 @@ def branch(first, second):
         (lambda: scan(lambda x, s: (x.__iadd__(1), s)), ValueError, "read-only"),
         (lambda: scan(lambda x, s: (x @ nd.ones(3), s)), ValueError, "matmul"),
         (
-            lambda: scan(lambda x, s: (nd.asarray(np.ones(2), copy=False).__iadd__(x), s)),
+            lambda: scan(
+                lambda x, s: (nd.asarray(np.ones(2), device=nd.cpu(), copy=False).__iadd__(x), s)
+            ),
             ValueError,
             "read-only",
         ),

@@ -10,13 +10,14 @@ from tests.helpers import (
     LARGE,
     LINGERING_BUFFERS,
     assert_same,
+    cpu_only,
     fail,
     masked,
     notes,
     this_line,
 )
 
-pytestmark = pytest.mark.usefixtures("any_engine")
+pytestmark = pytest.mark.usefixtures("device", "any_engine")
 
 
 def count_to(limit, step, *others):
@@ -226,6 +227,7 @@ def test_an_endless_loop_starves_nobody():
     assert_same(flag, np.int64(1))
 
 
+@cpu_only
 def test_a_long_loop_runs_in_bounded_memory():
     with nd.cpu(13):
         _, final = nd.foreach(lambda x, s: (None, nd.sort(s + x)), nd.ones(200), nd.zeros(2**17))

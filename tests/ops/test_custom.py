@@ -5,7 +5,9 @@ import pytest
 
 import ndflow as nd
 from ndflow.ops.inference import default_storage, same_type
-from tests.helpers import DEADLINE, assert_same, masked, notes
+from tests.helpers import DEADLINE, assert_same, cpu_only, masked, notes
+
+pytestmark = pytest.mark.usefixtures("device")
 
 F4, F8 = np.dtype("f4"), np.dtype("f8")
 
@@ -54,6 +56,7 @@ def test_the_default_rules():
     assert default_storage([None, "csr"], [None]) == (["default", "csr"], ["default"])
 
 
+@cpu_only
 def test_compute_runs_on_a_worker_and_shares_no_memory():
     kept, threads = np.ones(2), []
 
@@ -95,7 +98,6 @@ def test_a_rule_that_fails_raises_at_the_call(options, inputs, expected, message
         (lambda x: x > 0, TypeError, "returned bool where float64 was inferred"),
         (lambda x: (x, x), ValueError, "must return 1 result"),
         (lambda x: nd.random.rand(2), RuntimeError, "pass it a random array"),
-        (lambda x: x.fill(0), ValueError, "read-only"),
     ],
 )
 def test_a_wrong_result_is_raised_at_the_read(compute, expected, message):
@@ -103,3 +105,9 @@ def test_a_wrong_result_is_raised_at_the_read(compute, expected, message):
     with pytest.raises(expected, match=message) as caught:
         result.wait_to_read(DEADLINE)
     assert "'mine'" in notes(caught)
+
+
+@cpu_only
+def test_the_inputs_are_read_only():
+    with pytest.raises(ValueError, match="read-only"):
+        nd.register_op("mine", lambda x: x.fill(0))(nd.ones(2)).wait_to_read(DEADLINE)

@@ -1,0 +1,1 @@
+"""Running ops on a GPU. Importing this loads nothing of CuPy."""

@@ -1,0 +1,179 @@
+"""Running a GPU operation's steps without blocking its worker.
+
+The steps are a generator, which launches work and yields where CuPy would wait for a value. The
+completion thread has it resumed, and meanwhile the worker launches other operations.
+
+Invariants:
+- One thread at a time runs the generator: it is resumed only after it has yielded.
+- No stream is current across a yield.
+- Steps that raise have written nothing, so they can be repeated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ndflow.engine._operation import FUNCTION, SERVICE, Operation
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._streams import Callback, Launch, completions_of
+from ndflow.ops.gpu import elementwise
+from ndflow.storage.cuda import Card, DeviceBuffer, Stream
+from ndflow.storage.pool import Buffer
+
+Result = TypeVar("Result")
+# What steps yield: a function that arranges for its argument to be called when they can go on.
+Pause: TypeAlias = Callable[[Callback], object]
+Steps: TypeAlias = Generator[Pause, None, Result]
+
+# The GPU's one worker does this much on the host itself, since a hand-off would take as long.
+_BRIEF_ELEMENTS = 1 << 15
+# Buffers are held until their fences, so the host may be this share of the memory ahead.
+_MOST_AHEAD = 1 / 8
+
+
+def attach(
+    operation: Operation, stream: Stream, steps: Callable[[Run], Steps[None] | None]
+) -> None:
+    """Make `operation` run `steps`, whose work goes on `stream`."""
+    operation.launch = Launch(stream)
+    operation.asynchronous = True
+    operation.function = partial(Run.start, operation, stream.card, steps)
+
+
+def start_download(card: Card, buffer: DeviceBuffer) -> Buffer:
+    """Return host memory that will hold a copy once the current stream has got this far."""
+    host = card.pinned(buffer.shape, buffer.dtype)
+    if buffer.size:
+        elementwise.packed(card, buffer).get(out=host, blocking=False)
+    return host
+
+
+class Run:
+    def __init__(self, operation: Operation, card: Card, done: Callable[..., None]) -> None:
+        assert operation.launch is not None
+        self.card = card
+        self.cupy = card.cupy
+        self.launch = operation.launch
+        self._operation = operation
+        self._queue: Hashable = operation.device
+        self._done = done
+        self._steps: Steps[None] | None = None
+
+    @staticmethod
+    def start(
+        operation: Operation,
+        card: Card,
+        steps: Callable[[Run], Steps[None] | None],
+        done: Callable[..., None],
+    ) -> None:
+        run = Run(operation, card, done)
+        run._steps = run._with_memory(steps)
+        run._advance([])
+
+    # For steps.
+
+    def on_stream(
+        self, function: Callable[..., Any], /, *arguments: Any, **named: Any
+    ) -> Steps[Any]:
+        """Call a function, or take the steps that it returns, with the stream current."""
+        with self.launch:
+            steps = function(*arguments, **named)
+        while isinstance(steps, Generator):
+            try:
+                with self.launch:
+                    pause = next(steps)
+            except StopIteration as stop:
+                return stop.value
+            yield pause
+        return steps
+
+    def read(self, *buffers: Any) -> Steps[list[Buffer]]:
+        """Return host copies of buffers. Those that are on the host already come as they are."""
+        hosts = list(buffers)
+        for position, buffer in enumerate(buffers):
+            if not isinstance(buffer, np.ndarray):
+                with self.launch:
+                    hosts[position] = start_download(self.card, buffer)
+                self.launch.kept.append(hosts[position])
+        if fence := self.launch.mark():
+            yield partial(self.launch.after, fence)
+        return hosts
+
+    def send(self, host: Buffer, *, is_pinned: bool = False) -> Steps[DeviceBuffer]:
+        """Return a copy on the device. What `is_pinned` is read later, so it must not change."""
+        if not is_pinned:
+            yield from self.make_way(host.size)
+            source, host = host, self.card.pinned(host.shape, host.dtype)
+            host[...] = source
+        self.launch.kept.append(host)
+        with self.launch:
+            buffer = self.cupy.empty(host.shape, host.dtype)
+            if host.size:
+                buffer.set(host)
+        return buffer
+
+    def make_way(self, elements: float) -> Steps[None]:
+        """Leave the GPU's worker before long work on the host."""
+        if elements > _BRIEF_ELEMENTS and self._queue != "copy" and not scheduler.closing:
+            self._queue = "copy"
+            yield lambda resume: resume(None)
+
+    # The life of the operation.
+
+    def _with_memory(self, steps: Callable[[Run], Steps[None] | None]) -> Steps[None]:
+        card = self.card
+        card.bytes_ahead += self._operation.size
+        if card.bytes_ahead > _MOST_AHEAD * card.capacity:
+            _catch_up(card)
+        if self._operation.role != FUNCTION:  # A user's function runs once.
+            with suppress(MemoryError):
+                yield from steps(self) or ()
+                return
+            _catch_up(card)
+            card.pool.empty()
+        yield from steps(self) or ()
+
+    def _advance(self, faults: list[Exception]) -> None:
+        steps, self._steps = self._steps, None  # So that they are gone when the operation ends.
+        assert steps is not None
+        try:
+            pause = steps.throw(faults.pop()) if faults else next(steps)
+        except StopIteration:
+            self._done()
+        except BaseException as error:
+            self._done(error)
+        else:
+            self._steps = steps
+            del steps
+            self._pause(pause)
+
+    def _pause(self, pause: Pause) -> None:
+        operation = self._operation
+        faults: list[Exception] = []
+        resumption = Operation(
+            f"{operation.name} (resumed)",
+            operation.site,
+            self._queue,
+            partial(self._advance, faults),
+            role=SERVICE,
+        )
+        operation.awaited = (resumption,)
+
+        def resume(fault: Exception | None) -> None:
+            if fault:
+                faults.append(fault)
+            scheduler.push(resumption)
+
+        pause(resume)
+
+
+def _catch_up(card: Card) -> None:
+    """Block until the work so far has released its buffers. Launching more would only take them."""
+    card.bytes_ahead = 0
+    for stream in card.upload, card.compute, card.download:
+        completions_of(stream, stream.name).drain()

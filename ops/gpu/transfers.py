@@ -1,0 +1,60 @@
+"""Copies between the host and a GPU. They have streams of their own, and so overlap computation."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from ndflow.engine._operation import Operation
+from ndflow.ops.gpu import runs
+from ndflow.ops.gpu.runs import Run, Steps
+from ndflow.ops.inference import like_first
+from ndflow.ops.registry import Op
+from ndflow.ops.view import View
+from ndflow.storage.device import Gpu, card_of
+from ndflow.storage.pool import Buffer
+
+TRANSFER = Op(
+    "to_device", NotImplemented, like_first, like_first, work=lambda inputs, outputs: math.inf
+)
+
+
+def attach(operation: Operation, source: View, result: View, is_pinned: bool = False) -> None:
+    """Make `operation` copy `source` to the new array `result`. One of the two is on a GPU."""
+    if isinstance(result.device, Gpu):
+        stream = card_of(result.device).upload
+        runs.attach(operation, stream, partial(_upload, source, result, is_pinned))
+    else:
+        operation.device = source.device
+        runs.attach(operation, card_of(source.device).download, partial(_download, source, result))
+
+
+def _upload(source: View, result: View, is_pinned: bool, run: Run) -> Steps[None]:
+    result.chunk.adopt((yield from run.send(source.buffer(), is_pinned=is_pinned)))
+
+
+def _download(source: View, result: View, run: Run) -> Steps[None]:
+    # Pinned memory is scarce, and a forked child cannot read it, so the result is a copy.
+    (staged,) = yield from run.read(source.buffer())
+    yield from run.make_way(staged.size)
+    host = result.chunk.allocate(staged.shape)
+    host[...] = staged
+    result.chunk.buffer = host
+
+
+def fetch(view: View, *, unfinished: bool = False) -> Buffer:
+    """Return a host copy of a view that the caller holds, and block while it is made.
+
+    Its writers have ended, or if it is `unfinished`, they have been launched.
+    """
+    buffer = view.buffer()
+    if not isinstance(buffer, np.ndarray):
+        card = card_of(view.device)
+        for stream in (card.upload, card.compute) if unfinished else ():
+            stream.finish()
+        with card.download:
+            buffer = runs.start_download(card, buffer)
+        card.download.finish()
+    return np.array(buffer, order="C")
