@@ -2,10 +2,8 @@
 
 Invariants:
 - `begin` and the methods that it leads to are steps of the scheduler, but for `_submit`, an errand.
-- Only a successful operation is launched. What follows a failed one waits for it to end, and so
-  meets the failure.
-- The outcome of a launch is recorded at once, since those that overtake it look for failures. The
-  fence adds only a device's fault.
+- An operation is launched only if it has no failure to record and none to end, since those that
+  overtake it look for failures at once. What follows any other waits for it to end.
 """
 
 from __future__ import annotations
@@ -72,9 +70,8 @@ class Handover:
         launch.after(fence, end)
 
     def _launch(self, operation: Operation, launch: Launch, fence: Fence) -> None:
-        for access in operation.writes:
-            if access.variable.stains:
-                access.record(None, Progress.TOUCHED)
+        if any(access.variable.stains for access in operation.writes):
+            return
         launch.fence = fence
         for successor in list(operation.successors):
             # A dropped successor has no device, and nothing to gain.
@@ -95,7 +92,7 @@ class Handover:
             fresh = Failure(fault, operation.name, operation.site)
             failure = self._faults.setdefault(launch.stream.card, fresh)
         elif launch.fence:
-            progress = Progress.RECORDED
+            progress = Progress.OVERTAKEN
         launch.kept.clear()
         self._scheduler.atomically(self._retire, operation, failure, progress)
 

@@ -37,7 +37,7 @@ def configure(
 ) -> None:
     """Wait for all work pushed so far, then change the settings that are given.
 
-    `workers` is the number of threads per device. The serial `engine` runs one operation at a
+    `workers` is the number of threads per CPU device. The serial `engine` runs one operation at a
     time, oldest first. With `native=False`, NumPy's kernels do all the work. A caller is held
     back beyond `max_pending_ops` operations, or `max_pending_bytes` of new data that they hold.
     """

@@ -163,7 +163,7 @@ class Scheduler(Monitor[Operation]):
             self._handover.begin(operation, failure, progress)
             return None
         for access in operation.writes:
-            is_news = failure or (access.variable.stains and progress is not Progress.RECORDED)
+            is_news = failure or (access.variable.stains and progress is not Progress.OVERTAKEN)
             if is_news and operation.role != SERVICE:
                 access.record(failure, progress)
             access.ledger.remove(operation)

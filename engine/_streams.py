@@ -9,12 +9,13 @@ Invariants:
   and that of every operation that it has overtaken. That holds even if it fails or is dropped.
 - The engine's lock guards `overtaken` until the operation is ready. From then on, one thread at a
   time uses its `Launch`.
-- No stream is called under the engine's lock.
+- Nothing waits for other work on a stream under the engine's lock.
 - Device work ends without the host's help, so a wait for a fence is never part of a deadlock.
 """
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Hashable
@@ -91,6 +92,10 @@ class Completions:
 
 _completions: dict[Hashable, Completions] = {}
 _starting = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_completions.clear)  # Their threads stay with the parent.
 
 
 def completions_of(key: Hashable, name: str) -> Completions:

@@ -25,7 +25,7 @@ class Progress(enum.Enum):
     DROPPED = enum.auto()  # It wrote nothing, and its inputs may not even be ready.
     UNTOUCHED = enum.auto()  # It wrote nothing.
     TOUCHED = enum.auto()
-    RECORDED = enum.auto()  # It succeeded, and that was recorded when it was launched.
+    OVERTAKEN = enum.auto()  # It succeeded, and any failure in its place is a later write's.
 
 
 class Access(Protocol):

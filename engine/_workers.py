@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 from ndflow.engine._load import load
 from ndflow.engine._monitor import acquire_contended, lock, run_as_daemon
@@ -73,7 +74,8 @@ class ReadyQueue:
         self.device = device
         self._execute = execute
         # A device may fix its number of workers: one is enough to feed a stream.
-        self._width: int = getattr(device, "_workers", 0)
+        fixed = getattr(device, "_workers", 0)
+        self._limits = SimpleNamespace(workers_per_queue=fixed) if fixed else settings
         self._heap: list[_Entry] = []
         self._deferred: list[_Entry] = []  # a second heap, of early operations
         self._sleepers: list[threading.Lock] = []
@@ -92,7 +94,7 @@ class ReadyQueue:
         else:
             entry = -operation.priority, operation.rank, operation.age, operation
             heapq.heappush(self._heap, entry)
-        if self._awake < (self._width or settings.workers_per_queue):
+        if self._awake < self._limits.workers_per_queue:
             self._rouse()
 
     def lets_pass(self, successor: Operation) -> bool:
@@ -123,7 +125,7 @@ class ReadyQueue:
                 self._awake += 1
 
     def _rouse(self) -> None:
-        if self._awake >= (self._width or settings.workers_per_queue):
+        if self._awake >= self._limits.workers_per_queue:
             return
         if self._sleepers:
             # No call comes between these steps, so Ctrl-C cannot either.
@@ -146,7 +148,7 @@ class ReadyQueue:
             # The oldest gets another chance each time. After a stall, any may be needed by now.
             for _ in range(len(self._deferred) if stalled else 1):
                 heapq.heappush(self._heap, heapq.heappop(self._deferred))
-        while self._heap and self._awake <= (self._width or settings.workers_per_queue):
+        while self._heap and self._awake <= self._limits.workers_per_queue:
             entry = heapq.heappop(self._heap)
             operation = entry[-1]
             if operation.state != READY:
@@ -177,10 +179,7 @@ class ReadyQueue:
                 if operation is None:
                     self._awake -= 1
                     left_work = self._heap or self._deferred
-                    if (
-                        len(self._sleepers) >= (self._width or settings.workers_per_queue)
-                        and not left_work
-                    ):
+                    if len(self._sleepers) >= self._limits.workers_per_queue and not left_work:
                         return
                     self._sleepers.append(alarm)
                     patience = STALL_SECONDS if left_work else math.inf

@@ -66,7 +66,7 @@ class Access:
         return self._turn
 
     def _lend(self) -> tuple[Buffer, ...]:
-        self._lent = lend(*self._views)
+        self._lent = lend(*self._views, to_any_stream=True)
         return tuple(self._lent)
 
     def _end(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -49,9 +49,10 @@ def resolve(
     return read, written + write_views, read_views, write_views
 
 
-def lend(reads: Sequence[View], writes: Sequence[View]) -> list[Buffer]:
+def lend(reads: Views, writes: Views, *, to_any_stream: bool = False) -> list[Buffer]:
     """Return the buffers of arrays that the caller holds."""
-    return [read_only(lendable(v)) for v in reads] + [lendable(v).view() for v in writes]
+    buffers = [lendable(view, to_any_stream=to_any_stream) for view in (*reads, *writes)]
+    return [read_only(x) if i < len(reads) else x.view() for i, x in enumerate(buffers)]
 
 
 def _split(caller: str, role: str, items: Resources) -> tuple[Accesses, Views]:

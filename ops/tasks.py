@@ -133,8 +133,7 @@ class _Selection(Part):
     def _select(self, positions: Buffer) -> Buffer:
         call = self._call
         assert call.op.selects is not None
-        # On a GPU this blocks, but only while the array has failed elements or is about to.
-        buffers = [transfers.fetch(view, unfinished=True) for view in self._indices]
+        buffers = list(map(transfers.fetch, self._indices))
         split = len(buffers) - call.late
         return call.op.selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
 

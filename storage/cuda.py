@@ -118,6 +118,8 @@ class Card:
         self.compute = Stream(self, "compute")
         self.upload = Stream(self, "upload")
         self.download = Stream(self, "download")
+        # For reads of finished arrays, which must not queue behind a copy that awaits its source.
+        self.reading = Stream(self, "reading")
         self.pool = CardPool(self)
         self.capacity: int = self.device.mem_info[1]  # in bytes
         # Allocated since the host last let the device catch up. A race makes it a little off.

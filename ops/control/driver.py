@@ -136,6 +136,10 @@ class Driver:
                 del slots[slot]  # so that fusion sees it as a dropped temporary
         return [slots[slot] for slot in graph.outputs]
 
+    def holds_failure(self) -> bool:
+        """Tell whether any of the elements that the op may use has failed."""
+        return failure_in([*self._operation.reads, *self._writes]) is not None
+
     def copy(self, view: View, type: Type | None = None) -> View:
         """Copy a view. With another dtype, it is a Python number that takes on `type`."""
         type = type or view.type

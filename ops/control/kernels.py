@@ -159,6 +159,8 @@ class _Loop:
     def as_kernel(
         self, test: Graph | None, data: Sequence[View], closures: Sequence[View]
     ) -> LoopKernel | None:
+        if self._driver.holds_failure():  # A kernel cannot tell which of its ops would meet it.
+            return None
         parts = Parts(self._driver.call, test, self._body, data, self.variables, closures)
         return kernel_for_loop(parts, COND)
 

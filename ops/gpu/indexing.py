@@ -138,7 +138,9 @@ def _last_of_each(run: Run, picked: _Picked) -> DeviceBuffer:
 
 def take(
     run: Run, source: DeviceBuffer, indices: DeviceBuffer, *, axis: int | None, extremes: Key
-) -> Steps[DeviceBuffer]:
+) -> Any:
+    if not source.size:
+        return NotImplemented  # Whether an index is then checked is NumPy's to say.
     if axis is None:
         source, axis = packed(run.card, source).reshape(-1), 0
     return gather(run, source, indices, key=(*[Slice()] * (axis % source.ndim), Indices(extremes)))

@@ -155,7 +155,7 @@ def _cumsum(
         return NotImplemented
     source = packed(run.card, source, out.dtype)
     if axis is None or not source.ndim:
-        # Never the scan of a flat array, whose rounding depends on the timing of its blocks.
+        # With no axis, CuPy would use a scan whose rounding depends on the timing of its blocks.
         source, axis = source.reshape(-1), 0
     return copy(run.card, run.cupy.cumsum(source, axis), out)
 

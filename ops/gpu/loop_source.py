@@ -253,6 +253,7 @@ class Writer:
             call.bind(hosts).shapes([source.shape])
 
         self._check(call, " || ".join(failures), late, explain)
+        self.barrier()  # The end of the step overwrites a counter.
         moved = source._replace(pointer=f"({source.pointer} + {' + '.join(moves)})")
         return moved, call.bind([np.zeros((), int)] * len(late))
 

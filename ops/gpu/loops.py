@@ -22,14 +22,15 @@ from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.device import Gpu, card_of, cpu
 from ndflow.storage.layout import Layout
-from ndflow.storage.pool import Buffer
+from ndflow.storage.pool import Buffer, DType
 
 # A launch lasts about 3 ms, so that other work and a cancellation get in.
 _LAUNCH_COST = 300_000
 _SHARED_BYTES = 48 << 10
 _MOST_ARGUMENTS = 200  # CUDA takes 4 KB of them.
 # The steps taken, the number of the check that failed, and the values that it failed on.
-_REPORT = Type((2 + 32,), np.dtype(np.int64), cpu(0))
+_REPORT_SHAPE = (2 + 64,)
+_REPORT = Type(_REPORT_SHAPE, np.dtype(np.int64), cpu(0))
 
 
 class Parts(NamedTuple):
@@ -47,8 +48,7 @@ def kernel_for_loop(parts: Parts, branching: Op) -> LoopKernel | None:
     """Return the kernel, if the loop's ops, shapes and device allow one. `branching` is `cond`."""
     arrays = [*parts.data, *parts.variables, *parts.closures]
     on_gpu = isinstance(arrays[0].device, Gpu) and all(a.device is arrays[0].device for a in arrays)
-    # A kernel cannot tell which of its ops would meet a failed element.
-    if not (on_gpu and settings.native) or any(view.variable.stains for view in arrays):
+    if not (on_gpu and settings.native):
         return None
     try:
         return LoopKernel(parts, Writer(arrays[0].device, branching))
@@ -61,6 +61,8 @@ class LoopKernel:
         self._parts = parts
         self._writer = writer
         self._device = (parts.data or parts.variables)[0].device
+        positions = parts.call.attributes["interface"].written
+        self._written = [*parts.variables, *(parts.closures[i] for i in positions)]
         self._parameters = ["const int64 first", "const int64 last", "int64* report"]
         self.row_shapes: list[Any] = []
         self._write_step()
@@ -86,7 +88,6 @@ class LoopKernel:
     def start(self, first: int, last: int, stacks: Sequence[View]) -> View:
         """Push the steps from `first` up to `last`, and return the host array of their report."""
         call, _, _, data, variables, closures = self._parts
-        written = [closures[position] for position in call.attributes["interface"].written]
         report = View.new(_REPORT)
         operation = Operation(
             f"{call.op.name} (steps)",
@@ -94,7 +95,8 @@ class LoopKernel:
             self._device,
             None,
             [*data, *variables, *closures],
-            [*variables, *written, *stacks, report],
+            [*self._written, *stacks, report],
+            sources=(),
             role=KERNEL,
         )
         steps = partial(self._launch, first, last, stacks, report)
@@ -119,14 +121,17 @@ class LoopKernel:
     ) -> runs.Steps[None]:
         parts, cupy = self._parts, run.cupy
         with run.launch:
-            status = cupy.empty(_REPORT.shape, _REPORT.dtype)
+            # All memory comes first, since a lack of it has these steps taken again.
+            host = run.card.pinned(_REPORT_SHAPE, _REPORT.dtype)
+            status = cupy.empty(_REPORT_SHAPE, _REPORT.dtype)
             arguments = [np.int64(first), np.int64(last), status]
             arguments += map(View.buffer, (*parts.data, *parts.variables, *parts.closures))
             arguments += map(View.buffer_to_overwrite, stacks)
             if self._writer.scratch_bytes > _SHARED_BYTES:
                 arguments.append(cupy.empty((self._writer.scratch_bytes,), np.dtype(np.int8)))
             kernel_for(run.card, self._source)((1,), (THREADS,), tuple(arguments))
-        (host,) = yield from run.read(status)
+            status.get(out=host, blocking=False)
+        yield from run.read()
         report.chunk.buffer = host.copy()
 
     def _write_step(self) -> None:
@@ -157,12 +162,12 @@ class LoopKernel:
             self._parameters.append(f"const {view.dtype.name} {name}")
             return Place(f"(&{name})", Layout(0, (), ()), view.dtype, name)
         layout = view.layout or Layout.contiguous(view.chunk_shape())
-        place = self._parameter(view.dtype, layout._replace(offset=0))
+        place = self._parameter(view.dtype, layout._replace(offset=0), view in self._written)
         return place._replace(base=str(id(view.chunk)))
 
-    def _parameter(self, dtype: np.dtype[Any], layout: Layout) -> Place:
+    def _parameter(self, dtype: DType, layout: Layout, is_written: bool = True) -> Place:
         name = f"array{len(self._parameters)}"
-        self._parameters.append(f"{dtype.name}* {name}")
+        self._parameters.append(f"{'' if is_written else 'const '}{dtype.name}* {name}")
         return Place(name, layout, dtype, name)
 
 

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ndflow.engine._failure import Failure
 from ndflow.engine._operation import FUNCTION, SERVICE, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._streams import Callback, Launch, completions_of
@@ -29,6 +30,8 @@ Result = TypeVar("Result")
 # What steps yield: a function that arranges for its argument to be called when they can go on.
 Pause: TypeAlias = Callable[[Callback], object]
 Steps: TypeAlias = Generator[Pause, None, Result]
+# An operation's work. It may return the failure of an input.
+Work: TypeAlias = "Callable[[Run], Steps[Failure | None] | None]"
 
 # The GPU's one worker does this much on the host itself, since a hand-off would take as long.
 _BRIEF_ELEMENTS = 1 << 15
@@ -36,9 +39,7 @@ _BRIEF_ELEMENTS = 1 << 15
 _MOST_AHEAD = 1 / 8
 
 
-def attach(
-    operation: Operation, stream: Stream, steps: Callable[[Run], Steps[None] | None]
-) -> None:
+def attach(operation: Operation, stream: Stream, steps: Work) -> None:
     """Make `operation` run `steps`, whose work goes on `stream`."""
     operation.launch = Launch(stream)
     operation.asynchronous = True
@@ -62,13 +63,13 @@ class Run:
         self._operation = operation
         self._queue: Hashable = operation.device
         self._done = done
-        self._steps: Steps[None] | None = None
+        self._steps: Steps[Failure | None] | None = None
 
     @staticmethod
     def start(
         operation: Operation,
         card: Card,
-        steps: Callable[[Run], Steps[None] | None],
+        steps: Work,
         done: Callable[..., None],
     ) -> None:
         run = Run(operation, card, done)
@@ -93,7 +94,10 @@ class Run:
         return steps
 
     def read(self, *buffers: Any) -> Steps[list[Buffer]]:
-        """Return host copies of buffers. Those that are on the host already come as they are."""
+        """Return host copies of buffers. Those on the host come as they are.
+
+        Afterwards, all that the operation has launched or overtaken is done.
+        """
         hosts = list(buffers)
         for position, buffer in enumerate(buffers):
             if not isinstance(buffer, np.ndarray):
@@ -125,26 +129,34 @@ class Run:
 
     # The life of the operation.
 
-    def _with_memory(self, steps: Callable[[Run], Steps[None] | None]) -> Steps[None]:
+    def _with_memory(self, work: Work) -> Steps[Failure | None]:
         card = self.card
-        card.bytes_ahead += self._operation.size
-        if card.bytes_ahead > _MOST_AHEAD * card.capacity:
-            _catch_up(card)
+        card.check_process()
+        if self.launch.stream is card.compute:
+            # This blocks the worker, whose other work would only queue on the same stream.
+            card.bytes_ahead += self._operation.size
+            if card.bytes_ahead > _MOST_AHEAD * card.capacity:
+                _drain(card.compute)
+                card.bytes_ahead = self._operation.size
         if self._operation.role != FUNCTION:  # A user's function runs once.
             with suppress(MemoryError):
-                yield from steps(self) or ()
-                return
-            _catch_up(card)
+                return (yield from self._take(work))
+            # Likewise, since launching more would only take the memory that comes free.
+            _drain(card.upload, card.compute, card.download)
             card.pool.empty()
-        yield from steps(self) or ()
+        return (yield from self._take(work))
+
+    def _take(self, work: Work) -> Steps[Failure | None]:
+        steps = work(self)
+        return (yield from steps) if steps else None
 
     def _advance(self, faults: list[Exception]) -> None:
         steps, self._steps = self._steps, None  # So that they are gone when the operation ends.
         assert steps is not None
         try:
             pause = steps.throw(faults.pop()) if faults else next(steps)
-        except StopIteration:
-            self._done()
+        except StopIteration as stop:
+            self._done(stop.value)
         except BaseException as error:
             self._done(error)
         else:
@@ -172,8 +184,7 @@ class Run:
         pause(resume)
 
 
-def _catch_up(card: Card) -> None:
-    """Block until the work so far has released its buffers. Launching more would only take them."""
-    card.bytes_ahead = 0
-    for stream in card.upload, card.compute, card.download:
+def _drain(*streams: Stream) -> None:
+    """Block until the work so far has released its buffers."""
+    for stream in streams:
         completions_of(stream, stream.name).drain()

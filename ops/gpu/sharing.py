@@ -1,8 +1,8 @@
 """Sharing GPU memory with code that uses streams of its own, such as CuPy's and PyTorch's.
 
-Invariant: memory that has been lent is neither reused nor written by the engine until the work
-that any stream had at the end of the loan is done. The borrower's streams are unknown, and may be
-gone by then, so a thread waits for the whole device.
+Invariant: a loan ends, and its memory can be reused, only once the work that any stream had when
+the borrower let go is done. The borrower's streams are unknown, and may be gone by then, so a
+thread waits for the whole device.
 """
 
 from __future__ import annotations
@@ -21,20 +21,22 @@ from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.gpu import elementwise, runs
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
-from ndflow.storage.cuda import Card, DeviceBuffer
+from ndflow.storage.cuda import Card, DeviceBuffer, Fence
 from ndflow.storage.device import Device, Gpu, card_of, gpu
 
 # DLPack's kinds of device.
 DLPACK_CPU, DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
 
 
-def lendable(view: View) -> Any:
+def lendable(view: View, *, to_any_stream: bool) -> Any:
     """Return the buffer of a view that the caller holds, as its device's kind of array."""
-    buffer = view.buffer()
-    if isinstance(view.device, Gpu) and isinstance(buffer, np.ndarray):
-        card = card_of(view.device)
+    if not isinstance(view.device, Gpu):
+        return view.buffer()
+    card, buffer = card_of(view.device), view.buffer()
+    card.check_process()
+    if isinstance(buffer, np.ndarray):  # a scalar that has stayed on the host
         with card.device:
-            return card.cupy.asarray(buffer)
+            return card.cupy.asarray(buffer, blocking=to_any_stream)
     return buffer
 
 
@@ -76,8 +78,8 @@ def home_of(foreign: Any) -> Device | None:
 def copy_of(foreign: Any, device: Device) -> View:
     """Return a copy. It blocks until that is made, since the source may change after the call."""
     card = card_of(device)
+    source = _borrow(card, foreign)
     with card.upload:
-        source = _borrow(card, foreign)
         buffer = elementwise.converted(card, source)
     card.upload.finish()
     return View.of(card.pool.adopt(buffer), device)
@@ -86,8 +88,7 @@ def copy_of(foreign: Any, device: Device) -> View:
 def share(foreign: Any, device: Device) -> View | None:
     """Return a view of the same memory, if contiguous. It is ready after its owner's work."""
     card = card_of(device)
-    with card.upload:
-        buffer = _borrow(card, foreign)
+    buffer = _borrow(card, foreign)
     if not buffer.flags.c_contiguous:
         return None
     view = View.new(Type(buffer.shape, buffer.dtype, device))
@@ -103,7 +104,14 @@ def share(foreign: Any, device: Device) -> View | None:
 
 
 def _borrow(card: Card, foreign: Any) -> DeviceBuffer:
-    """The owner makes the current stream wait for its own."""
-    buffer = card.cupy.from_dlpack(foreign)
+    """Return the memory, for the upload stream.
+
+    The owner is asked to make the caller's current stream wait, and that one is then waited for. To
+    name the upload stream would take making it current, which CuPy would take for the owner's own.
+    """
+    card.check_process()
+    with card.device:
+        buffer = card.cupy.from_dlpack(foreign)
+        card.upload.wait_for(Fence(card.cupy.cuda, card.cupy.cuda.get_current_stream()))
     check_dtype(buffer.dtype)
     return buffer

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ndflow.engine._failure import Failure
 from ndflow.engine._operation import Operation
+from ndflow.engine._variable import Access, failure_in
 from ndflow.ops.gpu import elementwise, runs
 from ndflow.ops.gpu.kernels import Kernel, kernel_of, takes_host_scalars
 from ndflow.ops.gpu.runs import Run, Steps
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 
 
 def attach(operation: Operation, task: Task) -> None:
-    runs.attach(operation, card_of(task.plan.types[0].device).compute, partial(_run_task, task))
+    operation.sources = ()  # The steps look for failures themselves.
+    steps = partial(_run_task, task, operation.reads)
+    runs.attach(operation, card_of(task.plan.types[0].device).compute, steps)
 
 
 def attach_fused(
@@ -47,7 +51,11 @@ def _run_fused(graph: Graph, inputs: Sequence[View], output: View, exists: bool,
             chunk.buffer = out
 
 
-def _run_task(task: Task, run: Run) -> Steps[None]:
+def _run_task(task: Task, reads: Sequence[Access], run: Run) -> Steps[Failure | None]:
+    if any(access.variable.stains for access in reads):
+        yield from run.read()  # Which elements it reads may depend on indices yet to be computed.
+        if failure := failure_in(reads):
+            return failure
     settled = task.settled()
     call, types = settled.call, settled.plan.types
     buffers = list(map(View.buffer, settled.inputs))
@@ -68,6 +76,7 @@ def _run_task(task: Task, run: Run) -> Steps[None]:
         results.append(result)
     for view, result in zip(task.outputs, results, strict=True):
         view.chunk.adopt(result)
+    return None
 
 
 def _on_device(run: Run, kernel: Kernel, call: Call, type: Type, buffers: list[Any]) -> Steps[Any]:

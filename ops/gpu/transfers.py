@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from ndflow.engine._operation import Operation
+from ndflow.engine._scheduler import scheduler
 from ndflow.ops.gpu import runs
 from ndflow.ops.gpu.runs import Run, Steps
 from ndflow.ops.inference import like_first
@@ -23,12 +24,14 @@ TRANSFER = Op(
 
 def attach(operation: Operation, source: View, result: View, is_pinned: bool = False) -> None:
     """Make `operation` copy `source` to the new array `result`. One of the two is on a GPU."""
-    if isinstance(result.device, Gpu):
-        stream = card_of(result.device).upload
-        runs.attach(operation, stream, partial(_upload, source, result, is_pinned))
+    is_upload = isinstance(result.device, Gpu)
+    gpu = result.device if is_upload else source.device
+    # Staging takes time on the host, which the GPU's one worker has not.
+    operation.device = gpu if scheduler.closing else "copy"
+    if is_upload:
+        runs.attach(operation, card_of(gpu).upload, partial(_upload, source, result, is_pinned))
     else:
-        operation.device = source.device
-        runs.attach(operation, card_of(source.device).download, partial(_download, source, result))
+        runs.attach(operation, card_of(gpu).download, partial(_download, source, result))
 
 
 def _upload(source: View, result: View, is_pinned: bool, run: Run) -> Steps[None]:
@@ -38,23 +41,17 @@ def _upload(source: View, result: View, is_pinned: bool, run: Run) -> Steps[None
 def _download(source: View, result: View, run: Run) -> Steps[None]:
     # Pinned memory is scarce, and a forked child cannot read it, so the result is a copy.
     (staged,) = yield from run.read(source.buffer())
-    yield from run.make_way(staged.size)
     host = result.chunk.allocate(staged.shape)
     host[...] = staged
     result.chunk.buffer = host
 
 
-def fetch(view: View, *, unfinished: bool = False) -> Buffer:
-    """Return a host copy of a view that the caller holds, and block while it is made.
-
-    Its writers have ended, or if it is `unfinished`, they have been launched.
-    """
+def fetch(view: View) -> Buffer:
+    """Return a host copy of a view whose writers have ended. It waits for the copy alone."""
     buffer = view.buffer()
     if not isinstance(buffer, np.ndarray):
         card = card_of(view.device)
-        for stream in (card.upload, card.compute) if unfinished else ():
-            stream.finish()
-        with card.download:
+        with card.reading:
             buffer = runs.start_download(card, buffer)
-        card.download.finish()
+        card.reading.finish()
     return np.array(buffer, order="C")

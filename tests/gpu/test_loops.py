@@ -60,6 +60,7 @@ a[i % 4, i % 6] += 5; out = xp.stack([a.sum(0), b.max(0), a.mean(0) * 4, b.min(0
 a = a @ table[:6] % 7; out = xp.concat([a[0] @ b.T, a @ b[1], (a[0] @ b[0])[None]])
 b = xp.where(a > i, a, b - 1); out = (b > 3).any(1, keepdims=True) & (b > 1).all()
 a = flow.cond(b.sum() % 3 < 1, lambda: a + table[i], lambda: b); b = b + 1; out = a[0, :2].prod()
+out = a * 2; a = xp.stack([table[0]] * 4) + a; b[0] = table[i]
 a = xp.clip(a * (i / 4), 0, 9); out = (a.astype("f2") + 1).astype("i1") * (i // 3)
 """.strip().splitlines()
 
@@ -87,6 +88,15 @@ def test_a_body_means_what_it_does_in_python(body):
     with nd.tracing() as trace:
         assert_same(run(nd, nd), run(np, plain), rtol=1e-12)
     assert launches(trace) == 1
+
+
+def test_every_thread_reads_a_counter_before_it_moves_on():
+    host = np.arange(6000.0).reshape(10, 600)
+    table = nd.array(host)
+    rows, _ = nd.while_loop(
+        lambda i, row: i < 5, lambda i, row: (row * 2, (i + 1, table[i])), (0, nd.zeros(600))
+    )
+    assert_same(rows[1:], host[:4] * 2)
 
 
 def test_temporaries_that_outgrow_shared_memory():

@@ -50,7 +50,7 @@ def increment(array):
 
 
 def count_launched():
-    return nd.engine.dump().count("launched on")
+    return nd.engine.dump().count("\n  launched")
 
 
 def test_work_on_one_stream_is_launched_with_no_wait():
@@ -83,7 +83,9 @@ def test_transfers_overlap_computation(size):
     with stalled("compute"):
         assert increment(busy).wait(DEADLINE)
         assert_same(nd.array(host).to_device(nd.gpu()).to_device(nd.cpu()), host)
+        waiting = busy.to_device(nd.cpu())
         assert_same(idle, HOST)
+        assert not waiting.is_ready()
 
 
 @pytest.mark.parametrize("purpose", ["upload", "download"])
@@ -352,7 +354,7 @@ class TestWithKernels:
             assert not result.is_ready()
         assert_same(result, program(np, HOST))
 
-    def test_a_failure_ends_as_soon_as_its_overwrite_is_launched(self):
+    def test_failures_come_and_go_in_program_order(self):
         x, good = fail(uploaded()), uploaded()
         with stalled("compute"):
             x[...] = good
@@ -365,11 +367,14 @@ class TestWithKernels:
                 failed.wait_to_read(DEADLINE)
 
     @pytest.mark.parametrize("copy", [None, False])
-    def test_an_import_waits_for_its_owners_stream(self, double, copy):
-        with double.cuda.Stream(non_blocking=True) as own:
+    @pytest.mark.parametrize("is_cupy", [True, False])
+    def test_an_import_waits_for_its_owners_stream(self, double, copy, is_cupy):
+        own = double.cuda.Stream(non_blocking=True)
+        with own:
             foreign = double.asarray(HOST)
-        foreign.owner = own
-        x = nd.from_dlpack(foreign, copy=copy)
+        foreign.owner = None if is_cupy else own
+        with own if is_cupy else contextlib.nullcontext():
+            x = nd.from_dlpack(foreign, copy=copy)
         assert_same([x.to_device(nd.cpu()), x + 1], [HOST, HOST + 1])
         with own:
             foreign.fill(0)
@@ -384,3 +389,20 @@ class TestWithKernels:
             total = x.__dlpack__(stream=double.current().ptr, copy=copy).sum()
             del x
             assert total.item() == (HOST + 1).sum()
+
+    def test_indexing_an_array_with_a_failed_element_holds_up_nothing(self):
+        x, indices, ran = uploaded(), uploaded(np.array([0, 1])), threading.Event()
+        fail(x[2])
+        with stalled("compute"):
+            increment(indices[:1])
+            picked = x[indices]
+            x[indices + 1] = 1.0
+            nd.push(ran.set, device=nd.gpu())
+            assert ran.wait(DEADLINE)
+            assert not picked.is_ready()
+        assert_same([picked, x[2]], [HOST[[1, 1]], np.ones(40)])
+
+    def test_a_scalar_from_the_host_can_be_lent_to_any_stream(self, double):
+        scalar = nd.extent(uploaded())
+        with nd.access(reads=[scalar]) as (buffer,), double.cuda.Stream(non_blocking=True):
+            assert buffer.item() == 40

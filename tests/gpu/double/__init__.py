@@ -109,10 +109,12 @@ class Machine:
         block = Block(self, size, self.current())
         return Array(shape, dtype, Pointer(self._own(block, _Memory(block, block.address)), 0))
 
-    def asarray(self, host):
+    def asarray(self, host, blocking=False):
         host = np.array(host)
         array = self.empty(host.shape, host.dtype)
         self.current().launch(partial(np.copyto, array.raw, host), writes=[array.use])
+        if blocking:
+            self.current().synchronize()
         return array
 
     def from_dlpack(self, foreign):
