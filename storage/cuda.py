@@ -45,7 +45,7 @@ def load_cupy() -> Any:
 
 def is_on_gpu(array: object) -> bool:
     """Tell a CuPy array from host data."""
-    return hasattr(type(array), "__cuda_array_interface__")
+    return hasattr(array, "__cuda_array_interface__")
 
 
 def _first_line(error: Exception) -> str:
@@ -100,7 +100,7 @@ class Stream:
             return Fence(card.cupy.cuda, self.raw, card.anchor() if timed else None)
 
     def finish(self) -> None:
-        """Block until the work so far is done. Ctrl-C cannot come in the middle of the wait."""
+        """Block until the work so far is done."""
         self.fence().wait()
 
     def wait_for(self, fence: Any) -> None:

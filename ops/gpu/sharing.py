@@ -79,9 +79,11 @@ def copy_of(foreign: Any, device: Device) -> View:
     """Return a copy. It blocks until that is made, since the source may change after the call."""
     card = card_of(device)
     source = _borrow(card, foreign)
-    with card.upload:
-        buffer = elementwise.converted(card, source)
-    card.upload.finish()
+    try:
+        with card.upload:
+            buffer = elementwise.converted(card, source)
+    finally:
+        card.upload.finish()
     return View.of(card.pool.adopt(buffer), device)
 
 

@@ -51,7 +51,11 @@ def fetch(view: View) -> Buffer:
     buffer = view.buffer()
     if not isinstance(buffer, np.ndarray):
         card = card_of(view.device)
-        with card.reading:
-            buffer = runs.start_download(card, buffer)
-        card.reading.finish()
+        try:
+            with card.reading:
+                buffer = runs.start_download(card, buffer)
+            card.reading.finish()
+        except KeyboardInterrupt:
+            card.reading.finish()  # The copy must not outlast its memory.
+            raise
     return np.array(buffer, order="C")
