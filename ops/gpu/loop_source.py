@@ -313,9 +313,13 @@ class Writer:
         terms = Place(f"(&{first})", Layout(0, folded, strides[len(others) :]), source.dtype, "")
         # One thread adds in turn, which in float64 is as accurate as NumPy's pairwise float32.
         total = _FLOAT if dtype.kind == "f" else dtype
-        term = cast(cast(terms.at(folded, "k"), dtype), total)
         function, start = _FOLDS[call.op]
-        step = f"{function}(total, {term})"
+        if call.op in (reductions.ARGMAX, reductions.ARGMIN):
+            compared = _FLOAT if source.dtype.kind == "f" else source.dtype
+            term, best = (cast(terms.at(folded, index), compared) for index in ("k", "total"))
+            step = f"{function}({term}, {best}) ? k : total"
+        else:
+            step = f"{function}(total, {cast(cast(terms.at(folded, 'k'), dtype), total)})"
         result = f"total / {count}" if is_mean else "total"
         folding = self._fold(kept, dtype, total, count, step, start or terms.at(()), result)
         return folding.viewed(Layout.contiguous(shape))
@@ -344,6 +348,8 @@ _FOLDS = {
     reductions.PROD: ("multiply", "1"),
     reductions.MAX: ("maximum", None),
     reductions.MIN: ("minimum", None),
+    reductions.ARGMAX: ("is_new_maximum", "0"),
+    reductions.ARGMIN: ("is_new_minimum", "0"),
     reductions.ANY: ("logical_or", None),
     reductions.ALL: ("logical_and", None),
 }
@@ -353,6 +359,7 @@ _NUMBER_FUNCTIONS = {
     "add": ("add_overflows({}, {})", None),
     "subtract": ("subtract_overflows({}, {})", None),
     "multiply": ("multiply_overflows({}, {})", None),
+    "square": ("multiply_overflows({0}, {0})", "isinf(square({0})) && !isinf({0})"),
     "negative": ("subtract_overflows(0, {})", None),
     "divide": (None, "{1} == 0"),
     "floor_divide": ("{1} == 0 || ({1} == -1 && subtract_overflows(0, {0}))", "{1} == 0"),

@@ -175,6 +175,8 @@ COMPARISON(greater, >) COMPARISON(greater_equal, >=)
 
 FUNCTION T maximum(T a, T b) { return a > b || isnan(a) ? a : b; }
 FUNCTION T minimum(T a, T b) { return a < b || isnan(a) ? a : b; }
+FUNCTION bool is_new_maximum(T x, T best) { return !isnan(best) && (x > best || isnan(x)); }
+FUNCTION bool is_new_minimum(T x, T best) { return !isnan(best) && (x < best || isnan(x)); }
 FUNCTION T clip(T x, T low, T high) { return minimum(maximum(x, low), high); }
 
 // Bits and truth.

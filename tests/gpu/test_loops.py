@@ -61,6 +61,7 @@ a = a @ table[:6] % 7; out = xp.concat([a[0] @ b.T, a @ b[1], (a[0] @ b[0])[None
 b = xp.where(a > i, a, b - 1); out = (b > 3).any(1, keepdims=True) & (b > 1).all()
 a = flow.cond(b.sum() % 3 < 1, lambda: a + table[i], lambda: b); b = b + 1; out = a[0, :2].prod()
 out = a * 2; a = xp.stack([table[0]] * 4) + a; b[0] = table[i]
+b = (b + table[a[0].argmax()] + i**2) % 4; out = xp.where(b > 2, np.nan, b).argmin(1) + b.argmax()
 a = xp.clip(a * (i / 4), 0, 9); out = (a.astype("f2") + 1).astype("i1") * (i // 3)
 """.strip().splitlines()
 
@@ -71,7 +72,7 @@ def test_a_body_means_what_it_does_in_python(body):
         table = xp.array(np.arange(60.0).reshape(10, 6) % 5)
 
         def step(i, a, b):
-            names = {"xp": xp, "flow": flow, "table": table, "i": i, "a": a, "b": b}
+            names = {"np": np, "xp": xp, "flow": flow, "table": table, "i": i, "a": a, "b": b}
             exec(body, names)
             return names["out"], (i + 1, names["a"], names["b"])
 
