@@ -12,6 +12,7 @@ from __future__ import annotations
 import importlib
 import math
 import os
+import threading
 import time
 from typing import Any, TypeAlias
 
@@ -60,7 +61,7 @@ class Fence:
     def __init__(self, cuda: Any, stream: Any, anchor: tuple[Any, int] | None = None) -> None:
         self._cuda = cuda
         self._anchor = anchor
-        self.event = cuda.Event(block=BLOCK, disable_timing=anchor is None)
+        self.event = cuda.Event(block=True, disable_timing=anchor is None)
         self.event.record(stream)
 
     def wait(self) -> None:
@@ -72,7 +73,12 @@ class Fence:
         return passed + round(float(self._cuda.get_elapsed_time(event, self.event)) * 1e6)
 
 
-BLOCK = os.environ.get("X_BLOCK", "1") == "1"
+class _Outer(threading.local):
+    def __init__(self) -> None:
+        self.streams: list[Any] = []
+
+
+_outer = _Outer()
 
 
 class Stream:
@@ -87,10 +93,12 @@ class Stream:
     def __enter__(self) -> None:
         self.card.check_process()
         self.card.device.__enter__()
-        self.raw.__enter__()
+        # Not CuPy's own `with`, whose end would undo a `use` of the caller's.
+        _outer.streams.append(self.card.cupy.cuda.get_current_stream())
+        self.raw.use()
 
     def __exit__(self, *exception: object) -> None:
-        self.raw.__exit__(None, None, None)
+        _outer.streams.pop().use()
         self.card.device.__exit__(None, None, None)
 
     def fence(self, *, timed: bool = False) -> Fence:

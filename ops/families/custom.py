@@ -32,10 +32,7 @@ def define(
         if not isinstance(results, tuple | list) or len(results) != num_outputs:
             raise ValueError(f"{name} must return {num_outputs} result(s), got {_count(results)}")
         # Copies, because `compute` may keep what it returns.
-        return tuple(
-            result.copy() if is_on_gpu(result) else np.array(result, order="C")
-            for result in results
-        )
+        return tuple(_copy(name, result) for result in results)
 
     return Op(
         name,
@@ -47,6 +44,14 @@ def define(
         num_outputs,
         is_opaque=True,
     )
+
+
+def _copy(name: str, result: Any) -> Any:
+    if not is_on_gpu(result):
+        return np.array(result, order="C")
+    if not hasattr(result, "copy"):
+        raise TypeError(f"{name} returned a {type(result).__name__}; use cupy.from_dlpack on it")
+    return result.copy()
 
 
 def read_only(buffer: Buffer) -> Buffer:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ndflow.ops.families.elementwise import ASTYPE, UFUNCS
+from ndflow.ops.families.elementwise import ASTYPE, UFUNCS, WHERE
 from ndflow.ops.gpu.compiler import kernel_for
 from ndflow.ops.gpu.source import Program, has_function, lower, may_raise
 from ndflow.ops.native.launch import as_elementwise, loops_of
@@ -63,6 +63,20 @@ def apply(card: Card, ufunc: np.ufunc, *operands: Any) -> DeviceBuffer:
     out = card.cupy.empty(np.broadcast_shapes(*(source.shape for source in inputs)), dtype)
     call(card, UFUNCS[ufunc], inputs, out)
     return out
+
+
+def choose(card: Card, condition: Any, first: Any, second: DeviceBuffer) -> DeviceBuffer:
+    """Return `where`, with the shape and dtype of `second`."""
+    out = card.cupy.empty(second.shape, second.dtype)
+    call(card, WHERE, [condition, first, second], out)
+    return out
+
+
+def sortable(card: Card, source: DeviceBuffer) -> DeviceBuffer:
+    """CuPy sorts some floats by their bits, which puts a NaN with a minus sign first."""
+    if source.dtype.kind != "f":
+        return source
+    return choose(card, apply(card, np.isnan, source), np.array(np.nan, source.dtype), source)
 
 
 def copy(card: Card, source: Any, out: DeviceBuffer) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ndflow.ops.families import indexing
 from ndflow.ops.families.indexing import Indices, Key, Mask
-from ndflow.ops.gpu.elementwise import apply, converted, copy, packed
+from ndflow.ops.gpu.elementwise import apply, converted, copy, packed, sortable
 from ndflow.ops.gpu.runs import Run, Steps
 from ndflow.ops.registry import Slice
 from ndflow.ops.shapes import FixedShape
@@ -158,7 +158,7 @@ def unique(
     card, cupy = run.card, run.cupy
     if axis is not None or source.dtype.kind == "c" or source.size < 2:
         return NotImplemented
-    flat = packed(card, source).reshape(-1)
+    flat = packed(card, sortable(card, source)).reshape(-1)
     order = cupy.argsort(flat)
     ordered = flat[order]
     # NaNs come last, and count as one value.

@@ -19,7 +19,7 @@ from ndflow.ops.families.elementwise import ROUND
 from ndflow.ops.families.indexing import ASSIGN, GATHER, SCATTER, TAKE
 from ndflow.ops.families.products import MATMUL
 from ndflow.ops.gpu import elementwise, indexing
-from ndflow.ops.gpu.elementwise import apply, converted, copy, packed
+from ndflow.ops.gpu.elementwise import apply, choose, converted, copy, packed, sortable
 from ndflow.ops.gpu.runs import Run, Steps
 from ndflow.ops.gpu.source import has_function, may_raise
 from ndflow.ops.registry import ElementwiseOp, Op
@@ -29,6 +29,8 @@ from ndflow.storage.layout import Layout
 from ndflow.storage.pool import DType
 
 Kernel = Callable[..., Any]
+
+_SINGLE = np.dtype(np.float32)
 
 
 def kernel_of(op: Op) -> Kernel | None:
@@ -98,11 +100,14 @@ def _stack(run: Run, *sources: DeviceBuffer, out: DeviceBuffer, axis: int) -> No
 
 
 def _matmul(run: Run, left: DeviceBuffer, right: DeviceBuffer, *, out: DeviceBuffer) -> Any:
-    # CuPy would multiply bools, and stacks of integers, as floats.
+    # cuBLAS has neither bools nor stacks of integers, and floats would not be exact.
     if out.dtype.kind == "b" or (out.dtype.kind in "iu" and max(left.ndim, right.ndim) > 2):
         return NotImplemented
     if not (left.size and right.size):
         return copy(run.card, np.zeros((), out.dtype), out)
+    if out.dtype == np.float16 and out.size == 1:  # CuPy would add in half precision.
+        product = run.cupy.matmul(*(converted(run.card, x, _SINGLE) for x in (left, right)))
+        return copy(run.card, product, out)
     # cuBLAS takes a transposed matrix as it is.
     left, right = (
         x if x.dtype == out.dtype and x.flags.f_contiguous else packed(run.card, x, out.dtype)
@@ -118,13 +123,15 @@ def _is_ordered(source: DeviceBuffer) -> bool:
 
 
 def _sort(run: Run, source: DeviceBuffer, *, out: DeviceBuffer, axis: int, **how: Any) -> Any:
-    return (
-        copy(run.card, run.cupy.sort(source, axis), out) if _is_ordered(source) else NotImplemented
-    )
+    if not _is_ordered(source):
+        return NotImplemented
+    return copy(run.card, run.cupy.sort(sortable(run.card, source), axis), out)
 
 
 def _argsort(run: Run, source: DeviceBuffer, *, axis: int, **how: Any) -> Any:
-    return run.cupy.argsort(source, axis) if _is_ordered(source) else NotImplemented
+    if not _is_ordered(source):
+        return NotImplemented
+    return run.cupy.argsort(sortable(run.card, source), axis)
 
 
 def _reduce(
@@ -145,7 +152,15 @@ def _reduce(
         return NotImplemented
     if dtype is not None and dtype != source.dtype:
         source = converted(run.card, source, dtype)
-    return getattr(source, op.name)(axis=axis, **others)
+    if source.dtype == np.float16:  # CuPy would add some of them in half precision.
+        source = converted(run.card, source, _SINGLE)
+    result = getattr(source, op.name)(axis=axis, **others)
+    if op in (reductions.ARGMAX, reductions.ARGMIN) and source.dtype.kind == "f":
+        # NumPy picks the first NaN, and CuPy any.
+        is_nan = apply(run.card, np.isnan, source)
+        has_nan, first = (find(axis=axis, **others) for find in (is_nan.any, is_nan.argmax))
+        return choose(run.card, has_nan, first, result)
+    return result
 
 
 def _cumsum(

@@ -11,6 +11,7 @@ Invariants:
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Generator, Hashable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ import numpy as np
 
 from ndflow.engine._failure import Failure
 from ndflow.engine._operation import FUNCTION, SERVICE, Operation
+from ndflow.engine._parallel import run_together
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._streams import Callback, Launch, completions_of
 from ndflow.ops.gpu import elementwise
@@ -35,6 +37,8 @@ Work: TypeAlias = "Callable[[Run], Steps[Failure | None] | None]"
 
 # The GPU's one worker does this much on the host itself, since a hand-off would take as long.
 _BRIEF_ELEMENTS = 1 << 15
+_PIECE_BYTES = 8 << 20
+_MOST_COPIERS = 4
 # Buffers are held until their fences, so the host may be this share of the memory ahead.
 _MOST_AHEAD = 1 / 8
 
@@ -52,6 +56,22 @@ def start_download(card: Card, buffer: DeviceBuffer) -> Buffer:
     if buffer.size:
         elementwise.packed(card, buffer).get(out=host, blocking=False)
     return host
+
+
+def copy_on_host(source: Buffer, target: Buffer) -> None:
+    """Stage on several workers, since one thread copies several times slower than the bus."""
+    if source.nbytes < 2 * _PIECE_BYTES or not source.flags.c_contiguous:
+        target[...] = source
+        return
+    count = source.nbytes // _PIECE_BYTES
+    pieces = deque(zip(*(np.array_split(x.ravel(), count) for x in (target, source)), strict=True))
+
+    def work() -> None:
+        with suppress(IndexError):  # until no piece is left
+            while True:
+                np.copyto(*pieces.popleft())
+
+    run_together(work, min(count, _MOST_COPIERS))
 
 
 class Run:
@@ -113,7 +133,7 @@ class Run:
         if not is_pinned:
             yield from self.make_way(host.size)
             source, host = host, self.card.pinned(host.shape, host.dtype)
-            host[...] = source
+            copy_on_host(source, host)
         self.launch.kept.append(host)
         with self.launch:
             buffer = self.cupy.empty(host.shape, host.dtype)

@@ -42,7 +42,7 @@ def _download(source: View, result: View, run: Run) -> Steps[None]:
     # Pinned memory is scarce, and a forked child cannot read it, so the result is a copy.
     (staged,) = yield from run.read(source.buffer())
     host = result.chunk.allocate(staged.shape)
-    host[...] = staged
+    runs.copy_on_host(staged, host)
     result.chunk.buffer = host
 
 

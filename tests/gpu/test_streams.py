@@ -77,7 +77,7 @@ def test_streams_are_ordered_by_events_and_not_by_the_host():
     assert_same(back, HOST + 1)
 
 
-@pytest.mark.parametrize("size", [5, 100_000])
+@pytest.mark.parametrize("size", [5, 3_000_001])
 def test_transfers_overlap_computation(size):
     busy, idle, host = uploaded(), uploaded(), np.arange(size)
     with stalled("compute"):
@@ -239,6 +239,15 @@ def test_an_access_lasts_until_the_blocks_own_stream_is_done(double):
         buffer *= 2
     increment(x)
     assert_same(x, (HOST + 1) * 2 + 1)
+
+
+def test_a_read_leaves_the_callers_stream_current(double):
+    before, own = double.current(), double.cuda.Stream(non_blocking=True)
+    own.use()
+    uploaded().asnumpy()
+    after = double.current()
+    before.use()
+    assert after is own
 
 
 def test_arrays_move_between_gpus():

@@ -22,7 +22,8 @@ from tests.gpu.double.streams import Block, Event, Stream
 class _Here(threading.local):
     def __init__(self):
         self.devices = [0]
-        self.streams = []
+        self.entered = []
+        self.current = {}  # the stream, by device
 
     @property
     def device(self):
@@ -69,7 +70,10 @@ class Machine:
         self.seen = {}  # for each stream, how many of its commands the host knows to be done
         self.pooled = []  # the sizes of freed blocks, which take up room until the pool is emptied
         self._blocks = {}  # by address
-        self._default = Stream(self)
+        self._defaults = []
+        for index in range(2):
+            with _Device(self, index):
+                self._defaults.append(Stream(self))
         self.cuda = SimpleNamespace(
             Device=partial(_Device, self),
             Event=partial(Event, self),
@@ -93,7 +97,7 @@ class Machine:
         return defer(self, np.argsort, array, axis, stable=True)
 
     def current(self):
-        return self.here.streams[-1] if self.here.streams else self._default
+        return self.here.current.get(self.here.device) or self._defaults[self.here.device]
 
     def check_health(self):
         if self.has_failed:

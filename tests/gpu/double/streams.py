@@ -30,13 +30,20 @@ class Stream:
     def __repr__(self):
         return f"stream {self.ptr}"
 
-    def __enter__(self):
+    def use(self):
         assert self.machine.here.device == self.device, "the stream is another device's"
-        self.machine.here.streams.append(self)
+        self.machine.here.current[self.device] = self
+
+    def __enter__(self):
+        self.use()
+        self.machine.here.entered.append(self)
         return self
 
     def __exit__(self, *exception):
-        self.machine.here.streams.pop()
+        """As in CuPy, it goes back to the last `with`, and not to the last `use`."""
+        here = self.machine.here
+        here.entered.pop()
+        here.current = {stream.device: stream for stream in here.entered}
 
     def launch(self, command, reads=(), writes=()):
         """Queue a command. `reads` and `writes` are pairs of a block and a NumPy view of it."""
