@@ -50,8 +50,9 @@ def median_milliseconds(call: Callable[[], object]) -> float:
     times: list[float] = []
     while len(times) < LEAST_CALLS or sum(times) < LEAST_SECONDS:
         start = time.perf_counter()
-        call()
+        results = call()
         times.append(time.perf_counter() - start)
+        del results  # As on the CPU, freeing them is not timed.
     return statistics.median(times) * 1000
 
 
@@ -70,8 +71,8 @@ def time_elementwise(library: Library, name: str, calls: int) -> float:
     actual = library.to_host(function(*inputs)[0][SAMPLE])
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
-    def call() -> None:
-        library.wait([function(*inputs)[0] for _ in range(calls)])
+    def call() -> object:
+        return library.wait([function(*inputs)[0] for _ in range(calls)])
 
     return median_milliseconds(call) / calls
 
