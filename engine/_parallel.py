@@ -7,7 +7,10 @@ that is still queued. So a split cannot deadlock, and works with one worker.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
 
 from ndflow.engine._operation import SERVICE, Operation, current_operation
 from ndflow.engine._scheduler import scheduler
@@ -69,3 +72,15 @@ def run_together(work: Callable[[], object], most: int) -> None:
         team.disband()
     if team.error:
         raise team.error
+
+
+def run_pieces(function: Callable[..., object], pieces: Iterable[Any], most: int) -> None:
+    """Call `function(*piece)` for every piece, on up to `most` workers."""
+    left = deque(pieces)
+
+    def work() -> None:
+        with suppress(IndexError):  # until no piece is left
+            while True:
+                function(*left.popleft())
+
+    run_together(work, min(len(left), most))

@@ -159,10 +159,10 @@ class _Loop:
     def as_kernel(
         self, test: Graph | None, data: Sequence[View], closures: Sequence[View]
     ) -> LoopKernel | None:
-        if self._driver.holds_failure():  # A kernel cannot tell which of its ops would meet it.
-            return None
         parts = Parts(self._driver.call, test, self._body, data, self.variables, closures)
-        return kernel_for_loop(parts, COND)
+        kernel = kernel_for_loop(parts, COND)
+        # A kernel cannot tell which of its ops would meet a failure.
+        return None if kernel is None or self._driver.holds_failure() else kernel
 
     def advance_many(self, kernel: LoopKernel, most: float) -> Steps[bool]:
         """Take up to `most` steps in one launch. Tell whether the test still held."""

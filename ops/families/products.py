@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
-from ndflow.engine._parallel import run_together
+from ndflow.engine._parallel import run_pieces
 from ndflow.ops import blas
 from ndflow.ops.inference import forward
 from ndflow.ops.registry import Op
@@ -62,18 +60,12 @@ def _matmul(left: Buffer, right: Buffer, *, out: Buffer) -> None:
     if out.size * left.shape[-1] <= _UNTHREADED:
         np.matmul(left, right, out=out)
         return
-    pieces = deque(_pieces(left, right, out))
-
-    def work() -> None:
-        with suppress(IndexError):  # until no piece is left
-            while True:
-                np.matmul(*pieces.popleft())
-
+    holder = object()
     try:
-        blas.limit(work)
-        run_together(work, len(pieces))
+        blas.limit(holder)
+        run_pieces(np.matmul, _pieces(left, right, out), _MOST_PIECES)
     finally:
-        blas.unlimit(work)
+        blas.unlimit(holder)
 
 
 MATMUL = Op(

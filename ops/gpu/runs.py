@@ -1,4 +1,4 @@
-"""Running a GPU operation's steps without blocking its worker.
+"""Running a GPU operation's steps. Only a shortage of memory blocks its worker.
 
 The steps are a generator, which launches work and yields where CuPy would wait for a value. The
 completion thread has it resumed, and meanwhile the worker launches other operations.
@@ -11,7 +11,6 @@ Invariants:
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Generator, Hashable
 from contextlib import suppress
 from functools import partial
@@ -21,7 +20,7 @@ import numpy as np
 
 from ndflow.engine._failure import Failure
 from ndflow.engine._operation import FUNCTION, SERVICE, Operation
-from ndflow.engine._parallel import run_together
+from ndflow.engine._parallel import run_pieces
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._streams import Callback, Launch, completions_of
 from ndflow.ops.gpu import elementwise
@@ -64,14 +63,8 @@ def copy_on_host(source: Buffer, target: Buffer) -> None:
         target[...] = source
         return
     count = source.nbytes // _PIECE_BYTES
-    pieces = deque(zip(*(np.array_split(x.ravel(), count) for x in (target, source)), strict=True))
-
-    def work() -> None:
-        with suppress(IndexError):  # until no piece is left
-            while True:
-                np.copyto(*pieces.popleft())
-
-    run_together(work, min(count, _MOST_COPIERS))
+    pieces = zip(*(np.array_split(x.ravel(), count) for x in (target, source)), strict=True)
+    run_pieces(np.copyto, pieces, _MOST_COPIERS)
 
 
 class Run:
