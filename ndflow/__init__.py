@@ -25,7 +25,7 @@ from numpy import (
     uint64,
 )
 
-from ndflow import engine, random
+from ndflow import engine, nn, random, sparse
 from ndflow._access import access
 from ndflow._control import cond, foreach, while_loop
 from ndflow._functions.creation import (
@@ -275,6 +275,7 @@ __all__ = [
     "nan",
     "negative",
     "newaxis",
+    "nn",
     "nonzero",
     "not_equal",
     "ones",
@@ -302,6 +303,7 @@ __all__ = [
     "sin",
     "sinh",
     "sort",
+    "sparse",
     "sqrt",
     "square",
     "squeeze",

@@ -164,8 +164,8 @@ def _limit(limit: Any, device: Device) -> Value | None:
         # No loop gets anywhere near 2**62 steps, and a Python int may be larger than any dtype.
         number = min(limit, 2**62) if type(limit) is int else limit
         return to_value(min(check_limit(np.asarray(number)), 2**62), device)
-    shape, dtype, _ = limit._value.type
-    if dtype.kind not in "iuf" or not may_be_one_element(shape):
+    shape, dtype, *_ = limit._value.type
+    if (dtype is not None and dtype.kind not in "iuf") or not may_be_one_element(shape):
         raise ValueError(
             f"while_loop: max_iterations must be one whole number, got {dtype} of shape {shape}"
         )

@@ -30,8 +30,7 @@ from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import ordering, reductions, views
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.products import MATMUL
-from ndflow.ops.inference import DENSE
-from ndflow.ops.registry import ElementwiseOp, Op, ViewOp
+from ndflow.ops.registry import ElementwiseOp, Op, ViewOp, WriteOp
 from ndflow.ops.shapes import Axes
 from ndflow.ops.values import IMMUTABLE, Kind
 from ndflow.storage.device import Device, choose_device
@@ -61,8 +60,17 @@ class NDArray(Waiting):
 
     @property
     def stype(self) -> str:
-        """The storage type: "default" is dense."""
-        return DENSE
+        """The storage type: "default", which is dense, "csr" or "row_sparse"."""
+        return self._value.stype
+
+    def _apply(self, op: Op, /, *others: ArrayLike, **attributes: Any) -> NDArray:
+        """Call a private op, for a gradient rule. A write op writes to this array."""
+        if isinstance(op, ViewOp):
+            return view(op, self, **attributes)
+        if isinstance(op, WriteOp):
+            dispatch.write(op, self._value, to_values([self, *others])[1:], attributes)
+            return self
+        return compute(op, [self, *others], **attributes)
 
     def __getitem__(self, index: Any) -> NDArray:
         return wrap(_indexing.read(self._value, index))

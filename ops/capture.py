@@ -25,6 +25,8 @@ from ndflow.storage.layout import Layout
 from ndflow.storage.pool import DType
 
 active: ContextVar[Capture | None] = ContextVar("ndflow.capture", default=None)
+# While calls are recorded for gradients: the `autograd.tape.Tape`.
+taping: ContextVar[Any] = ContextVar("ndflow.taping", default=None)
 
 
 class Cell:
@@ -58,6 +60,10 @@ class Placeholder(Value):
     @property
     def device(self) -> Device:
         return self.cell.type.device
+
+    @property
+    def stype(self) -> str:
+        return self.cell.type.stype
 
     def base_shape(self) -> Shape:
         return self.cell.type.shape
@@ -175,9 +181,7 @@ class Capture:
 
     def _closure(self, base: Base) -> Cell:
         if base not in self.closures:
-            type = (
-                base.type if isinstance(base, Cell) else Type(base.shape, base.dtype, base.device)
-            )
+            type = base.type if isinstance(base, Cell) else View(base, base.shape).type
             self.closures[base] = Cell(self, type, self._builder.add_slot(type), base)
         return self.closures[base]
 

@@ -13,6 +13,7 @@ from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.families.indexing import ASSIGN, Fit
 from ndflow.ops.families.numbers import CONVERT_NUMBER
+from ndflow.ops.inference import SPARSE
 from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import (
     Attributes,
@@ -115,7 +116,9 @@ def apply_elementwise(
 
 
 def take_view(op: ViewOp, source: Value, attributes: Attributes) -> Value:
-    """Apply a view op. Nothing runs, unless it takes a copy."""
+    """Apply a view op. Nothing runs, unless it takes a copy, as it does of a sparse array."""
+    if source.stype in SPARSE:
+        return apply(op, [source], attributes)[0].with_kind(Kind.READ_ONLY)
     call, late = _call(op, attributes)
     recording = capture.active.get()
     if recording is None:

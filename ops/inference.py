@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 Known: TypeAlias = list[Any]
 Rule: TypeAlias = Callable[..., tuple[Known, Known]]
 
-DENSE = "default"
+DENSE, CSR, ROW_SPARSE = "default", "csr", "row_sparse"
+SPARSE = CSR, ROW_SPARSE
 
 
 def dynamic_shape(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:

@@ -31,6 +31,7 @@ INLINE_WORK = 8192
 _scope = current_scope.get
 _run = scheduler.context.run
 _capture = capture.active.get
+_tape = capture.taping.get
 _new = object.__new__
 _SCALAR = Kind.SCALAR
 
@@ -86,7 +87,7 @@ def try_ufunc(
     a microsecond, so here every call and object counts, and NumPy's own checks stand in for a
     plan. Such an array is never the result of a held call, though it may be an input of one.
     """
-    if not scheduler.allows_shortcut or _capture() is not None:
+    if not scheduler.allows_shortcut or _capture() is not None or _tape() is not None:
         return None
     home = _scope()
     if home is not root_scope and home.cancelled_by():
@@ -115,7 +116,7 @@ def try_ufunc(
             if (variable := other.variable) is not None and (variable.ledger or variable.stains):
                 return None
             if in_place:
-                if scheduler.held:
+                if scheduler.held or chunk.history:
                     return None
                 _run(ufunc, left, right, left)
                 return first

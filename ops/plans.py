@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ndflow.ops.gpu import elementwise
+from ndflow.ops.inference import DENSE
 from ndflow.ops.native import launch
 from ndflow.ops.registry import Call, Op
 from ndflow.ops.shapes import Shape, is_fixed
@@ -54,7 +55,14 @@ def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any
     dtypes: list[DType] = list(facts[len(names) + 1 :: 2])
     results = zip(call.dtypes(dtypes), call.shapes(shapes), strict=True)
     types = tuple(Type(shape, dtype, device) for dtype, shape in results)
-    call.check_storage(len(shapes))
+    if any(type.dtype is None for type in types):
+        raise TypeError(
+            f"{op.name}: the dtype of a result is unknown; "
+            "give the op an infer_dtype rule that sets it"
+        )
+    for stype in call.stypes([DENSE] * len(shapes)):
+        if stype not in (DENSE, None):
+            raise NotImplementedError(f"{op.name}: infer_stype asks for {stype!r}")
     fixed = [shape for shape in shapes if is_fixed(shape)]
     is_final = not late and len(fixed) == len(shapes)
     if isinstance(device, Gpu):

@@ -11,7 +11,8 @@ from numpy.exceptions import AxisError
 
 from ndflow.engine._failure import add_note
 from ndflow.engine._site import Site, user_site
-from ndflow.ops.inference import DENSE, Known, Rule, default_storage, dynamic_shape, same_type
+from ndflow.ops.gradients import Gradient
+from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, same_type
 from ndflow.ops.shapes import FixedShape, Shape
 from ndflow.storage.layout import Layout
 from ndflow.storage.pool import Buffer, DType
@@ -41,7 +42,7 @@ class Op:
     infer_shape: Rule = dynamic_shape
     infer_dtype: Rule = same_type
     infer_stype: Rule = default_storage
-    gradient: Callable[..., Any] | None = None
+    gradient: Gradient | None = None  # Without one, a gradient that reaches the op is an error.
     num_outputs: int = 1
     # The kernel fills an `out` buffer from the pool, instead of returning its result.
     fills_out: bool = False
@@ -90,6 +91,9 @@ class ViewOp(Op):
 @attrs.frozen(eq=False)
 class WriteOp(Op):
     """An op whose kernel writes into its first input. If it raises, it has written nothing."""
+
+    # It adds to what is there, so the gradient of the target passes through it whole.
+    accumulates: bool = False
 
 
 @attrs.frozen
@@ -153,23 +157,11 @@ class Call(NamedTuple):
     def shapes(self, inputs: list[Shape]) -> list[Shape]:
         return self._infer(self.op.infer_shape, inputs)
 
-    def dtypes(self, inputs: list[DType]) -> list[DType]:
-        dtypes = self._infer(self.op.infer_dtype, inputs)
-        for dtype in dtypes:
-            if dtype is None:
-                raise TypeError(
-                    f"{self.op.name}: the dtype of a result is unknown; "
-                    "give the op an infer_dtype rule that sets it"
-                )
-        return dtypes
+    def dtypes(self, inputs: Known) -> Known:
+        return self._infer(self.op.infer_dtype, inputs)
 
-    def check_storage(self, input_count: int) -> None:
-        for stype in self._infer(self.op.infer_stype, [DENSE] * input_count):
-            if stype not in (DENSE, None):
-                raise NotImplementedError(
-                    f"{self.op.name}: infer_stype asks for {stype!r}, but arrays can only have "
-                    f"the dense storage type {DENSE!r}"
-                )
+    def stypes(self, inputs: Known) -> Known:
+        return self._infer(self.op.infer_stype, inputs)
 
     def _infer(self, rule: Rule, inputs: Known) -> Known:
         if self.late:

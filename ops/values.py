@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from ndflow.ops.inference import DENSE
 from ndflow.ops.registry import Call, ViewOp
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.storage.device import Device
@@ -34,9 +35,12 @@ IMMUTABLE = (Kind.SCALAR, Kind.WEAK)
 
 
 class Type(NamedTuple):
+    """Only a symbol's dtype or storage type can be unknown, which is None."""
+
     shape: Shape
     dtype: DType
     device: Device
+    stype: str = DENSE
 
 
 class Step(NamedTuple):
@@ -56,6 +60,8 @@ class Value:
     # If the steps only pick rows by late integers: the layout, but for its offset.
     geometry: Layout | None = None
     small_buffer: Buffer | None = None  # a note of the inline path's, on a whole, small view
+    is_detached = False  # No gradient flows from it to its base.
+    maker: object = None  # It keeps the base's node on the tape alive: see `autograd.tape`.
 
     @property
     def dtype(self) -> DType:
@@ -66,8 +72,12 @@ class Value:
         raise NotImplementedError
 
     @property
+    def stype(self) -> str:
+        raise NotImplementedError
+
+    @property
     def type(self) -> Type:
-        return Type(self.shape, self.dtype, self.device)
+        return Type(self.shape, self.dtype, self.device, self.stype)
 
     def base_shape(self) -> Shape:
         raise NotImplementedError
@@ -94,6 +104,11 @@ class Value:
     def with_kind(self, kind: Kind) -> Self:
         other = self.clone()
         other.kind = kind
+        return other
+
+    def detached(self) -> Self:
+        other = self.clone()
+        other.is_detached, other.maker = True, None
         return other
 
     def derive(self, call: Call, operands: Sequence[Value] = ()) -> Self | None:

@@ -16,6 +16,7 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope
 from ndflow.engine._site import describe
 from ndflow.engine._variable import Access, Progress, Variable, failure_in
+from ndflow.ops.inference import DENSE
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.ops.stains import Elements, Stain, Stains
 from ndflow.ops.values import Type, Value, with_operands
@@ -44,6 +45,8 @@ class TrackedChunk(Chunk):
     held: Held | None = None
     # Its bytes, until the first operation that uses it has been pushed.
     uncharged = 0
+    history: Any = None  # what gradients need to know of it: see `autograd.tape`
+    stype = DENSE
 
     def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
         super().__init__(device, dtype, shape)
@@ -61,6 +64,7 @@ class View(Value):
     def new(type: Type) -> View:
         """Return the whole of a chunk that has no memory yet."""
         chunk = TrackedChunk(type.device, type.dtype, type.shape)
+        chunk.stype = type.stype
         if not is_fixed(type.shape):
             chunk.shape_variable = Variable(chunk.home)
         return View(chunk, type.shape)
@@ -79,6 +83,10 @@ class View(Value):
     @property
     def device(self) -> Device:
         return self.chunk.device
+
+    @property
+    def stype(self) -> str:
+        return self.chunk.stype
 
     def base_shape(self) -> Shape:
         return self.chunk.shape
@@ -104,7 +112,7 @@ class View(Value):
             return self
         view = View(self.chunk, self.layout.shape if self.layout else self.chunk_shape())
         view.layout = self.layout
-        view.kind = self.kind
+        view.kind, view.is_detached, view.maker = self.kind, self.is_detached, self.maker
         for step, operands in with_operands(self.steps, self.operands):
             try:
                 call = step.call.bind([operand.buffer() for operand in operands])

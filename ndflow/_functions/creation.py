@@ -149,7 +149,7 @@ def full_like(
     a: ArrayLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Device | None = None
 ) -> NDArray:
     """Return an array like `a`, filled with `fill_value`. It does not wait for `a`'s shape."""
-    shape, model_dtype, model_device = (model := to_value(a)).type
+    shape, model_dtype, model_device, _ = (model := to_value(a)).type
     dtype = model_dtype if dtype is None else check_dtype(dtype)
     device = choose_device(device or model_device)
     if is_fixed(shape):

@@ -204,7 +204,7 @@ class _Loop:
 
     def _widen(self, name: str, initial: Value, before: Signature, after: Value) -> Signature:
         """Return a signature that covers a variable both before and after a step."""
-        (shape, dtype, device), kind = before
+        (shape, dtype, device, _), kind = before
 
         def change(aspect: str, old: object, new: object, fix: str) -> SignatureError:
             return SignatureError(

@@ -40,7 +40,7 @@ def define(
         _checked(infer_shape, "infer_shape", _as_shape, compatible, ValueError) or dynamic_shape,
         _checked(infer_dtype, "infer_dtype", check_dtype, operator.eq, TypeError) or same_type,
         _checked(infer_stype, "infer_stype", str, operator.eq, TypeError) or default_storage,
-        gradient,
+        None,
         num_outputs,
         is_opaque=True,
     )

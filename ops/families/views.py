@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndflow.ops.families.elementwise import requested_shape
-from ndflow.ops.inference import Known, forward
+from ndflow.ops.inference import Known, forward, like_first
 from ndflow.ops.registry import Late, ViewOp, known_extent
 from ndflow.ops.shapes import (
     Axes,
@@ -145,3 +145,5 @@ STRIDED = ViewOp(
     needs_contiguous=True,
     keeps_contiguous=lambda window: window.is_contiguous(),
 )
+# In a graph, where `detach` was called.
+DETACH = _in_order("detach", kernel=lambda layout, result: layout, infer_shape=like_first)

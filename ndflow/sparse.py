@@ -1,0 +1,1 @@
+"""Arrays with the storage types "csr" and "row_sparse"."""

@@ -1,0 +1,72 @@
+"""Giving one array the shape of another, which may be unknown. Gradient rules are made of these.
+
+Each op's first input lends only its shape. Where shapes are known, public ops do the work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ndflow.ops.gradients import Array, Gradient, nd
+from ndflow.ops.inference import Known, forward
+from ndflow.ops.registry import Op
+from ndflow.ops.shapes import FixedShape, is_fixed
+from ndflow.storage.pool import Buffer
+
+
+def sum_like(array: Array, like: Array) -> Array:
+    """Undo a broadcast from the shape of `like`, by adding up the copies."""
+    shape, wanted = array.known_shape, like.known_shape
+    if wanted == ():
+        return array if shape == () else array.sum()
+    if not (is_fixed(shape) and is_fixed(wanted)):
+        return like._apply(SUM_LIKE, array)
+    axes = _stretched(shape, wanted)
+    return reshape_like(array.sum(axes) if axes else array, like)
+
+
+def broadcast_like(array: Array, like: Array) -> Array:
+    wanted = like.known_shape
+    return (
+        nd.broadcast_to(array, wanted) if is_fixed(wanted) else like._apply(BROADCAST_LIKE, array)
+    )
+
+
+def reshape_like(array: Array, like: Array) -> Array:
+    wanted = like.known_shape
+    if not is_fixed(wanted):
+        return like._apply(RESHAPE_LIKE, array)
+    return array if array.known_shape == wanted else array.reshape(wanted)
+
+
+def _stretched(shape: FixedShape, source: FixedShape) -> tuple[int, ...]:
+    """Return the axes of `shape` along which `source` was repeated."""
+    padded = (1,) * (len(shape) - len(source)) + source
+    return tuple(axis for axis, extent in enumerate(shape) if extent != padded[axis - len(shape)])
+
+
+def _sum(like: Buffer, array: Buffer) -> Any:
+    return np.add.reduce(array, _stretched(array.shape, like.shape)).reshape(like.shape)
+
+
+def _shape_of_first(inputs: Known, outputs: Known) -> tuple[Known, Known]:
+    return inputs, inputs[:1]
+
+
+def _define(name: str, kernel: Callable[..., Any], undo: Callable[[Array, Array], Array]) -> Op:
+    return Op(
+        name,
+        kernel,
+        _shape_of_first,
+        forward(lambda like, array: array),
+        gradient=Gradient(lambda pull: [None, undo(pull.grads[0], pull.like(1))], lambda *_: ()),
+        shape_only=True,
+    )
+
+
+SUM_LIKE = _define("sum_like", _sum, broadcast_like)
+BROADCAST_LIKE = _define("broadcast_like", lambda like, x: np.broadcast_to(x, like.shape), sum_like)
+RESHAPE_LIKE = _define("reshape_like", lambda like, x: x.reshape(like.shape), reshape_like)

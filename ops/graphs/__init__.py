@@ -1,0 +1,1 @@
+"""Graphs as users hold them: inference, text and files."""

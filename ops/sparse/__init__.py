@@ -1,0 +1,1 @@
+"""Sparse storage: which kernel serves a call, and the dense fallback."""
