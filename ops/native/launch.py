@@ -39,7 +39,7 @@ def supports(
     call: Call, shapes: Sequence[FixedShape], inputs: Sequence[DType], result: Type
 ) -> bool:
     """Tell whether a call runs as native code. Only its op, shapes and dtypes decide."""
-    shape, output, _ = result
+    shape, output, _, _ = result
     if not is_fixed(shape) or math.prod(shape) < NATIVE_ELEMENTS:
         return False
     if call.op is ASSIGN:
