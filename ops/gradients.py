@@ -56,3 +56,56 @@ class Gradient(NamedTuple):
 
 # For an op whose results do not change with small changes to its inputs.
 CONSTANT = Gradient(lambda pull: [None] * len(pull.wanted), lambda *counts: ())
+
+
+_INPUTS = "a", "b", "c"
+
+
+def partials(
+    *functions: Callable[..., Array | Scattered] | None,
+    fit: Callable[[Array, Array], Array] | None = None,
+) -> Gradient:
+    """Make the gradient of an op with one result from a function for each input. None is zero.
+
+    A function's parameters name what it needs, and only that is kept: `g` is the result's
+    gradient, `y` the result, `a`, `b` and `c` are the inputs, `like` is `Pull.like` for its own
+    input, and any other name is an attribute. `fit(gradient, like)` is applied to what it returns.
+    """
+    needs = [
+        function.__code__.co_varnames[: function.__code__.co_argcount] if function else ()
+        for function in functions
+    ]
+
+    def argument(given: Pull, position: int, name: str) -> Any:
+        if name == "g":
+            return given.grads[0]
+        if name in _INPUTS:
+            return given.inputs[_INPUTS.index(name)]
+        if name == "y":
+            return given.outputs[0]
+        return given.like(position) if name == "like" else given.attributes[name]
+
+    def partial(given: Pull, position: int) -> Any:
+        function = functions[position]
+        if function is None or not given.wanted[position]:
+            return None
+        result = function(*[argument(given, position, name) for name in needs[position]])
+        return fit(result, given.like(position)) if fit else result
+
+    def keeps(position: int, inputs: int, outputs: int) -> list[int]:
+        names = enumerate((*_INPUTS[:inputs], "y"))
+        return [place for place, name in names if name in needs[position]]
+
+    return Gradient(lambda given: [partial(given, i) for i in range(len(functions))], keeps)
+
+
+def keeps_nothing(position: int, inputs: int, outputs: int) -> Iterable[int]:
+    return ()
+
+
+def keeps_inputs(position: int, inputs: int, outputs: int) -> Iterable[int]:
+    return range(inputs)
+
+
+# For an op whose result is its one input, converted or moved.
+IDENTITY = partials(lambda g: g)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.families.elementwise import requested_shape
+from ndflow.ops.families.like import broadcasting, extent_of
+from ndflow.ops.gradients import CONSTANT, Array, nd
 from ndflow.ops.inference import forward, given_dtype, like_first, no_extents
 from ndflow.ops.registry import Late, Op
 from ndflow.ops.shapes import Extents, broadcast, check_axis
@@ -29,11 +31,18 @@ def _extent(source: Buffer, *, axis: int) -> Buffer:
     return np.array(source.shape[check_axis(axis, source.ndim)], np.int64)
 
 
+def _weighted_sum(g: Array, first: int, last: int, endpoint: bool) -> Array:
+    """Add up the rows, with weights that run evenly from `first` to `last`."""
+    weights = nd.linspace(first, last, extent_of(g, 0), endpoint, dtype=g.dtype, device=g.device)
+    return nd.moveaxis(g, 0, -1) @ weights
+
+
 ARANGE = Op(
     "arange",
     lambda start, stop, step, dtype: np.arange(start, stop, step, dtype=dtype),
     forward(_arange_shape),
     given_dtype,
+    gradient=CONSTANT,
     takes_late=True,
 )
 LINSPACE = Op(
@@ -41,6 +50,10 @@ LINSPACE = Op(
     lambda start, stop, **attributes: np.linspace(start[()], stop[()], **attributes),
     forward(lambda *ends, num, **attributes: (*requested_shape((num,)), *broadcast(*ends))),
     given_dtype,
+    gradient=broadcasting(
+        lambda g, endpoint: _weighted_sum(g, 1, 0, endpoint),
+        lambda g, endpoint: _weighted_sum(g, 0, 1, endpoint),
+    ),
     takes_late=True,
 )
 EYE = Op(
@@ -48,6 +61,7 @@ EYE = Op(
     lambda shape, k, dtype: np.eye(shape[0], shape[1], k, dtype),
     forward(lambda shape, **attributes: requested_shape(shape)),
     given_dtype,
+    gradient=CONSTANT,
     takes_late=True,
 )
 ZEROS_LIKE = Op(
@@ -55,6 +69,7 @@ ZEROS_LIKE = Op(
     lambda source, out, dtype: out.fill(0),
     like_first,
     given_dtype,
+    gradient=CONSTANT,
     fills_out=True,
     shape_only=True,
 )
@@ -63,6 +78,7 @@ EXTENT = Op(
     _extent,
     no_extents,
     forward(lambda source, axis: np.dtype(np.int64)),
+    gradient=CONSTANT,
     returns_scalar=True,
     shape_only=True,
     work=lambda inputs, outputs: 1,

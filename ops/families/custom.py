@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.dtypes import check_dtype
-from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, same_type
+from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
+from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, forward, same_type
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import Shape, compatible
+from ndflow.ops.shapes import Shape, compatible, is_fixed
 from ndflow.storage.cuda import is_on_gpu
 from ndflow.storage.pool import Buffer
 
@@ -40,10 +41,69 @@ def define(
         _checked(infer_shape, "infer_shape", _as_shape, compatible, ValueError) or dynamic_shape,
         _checked(infer_dtype, "infer_dtype", check_dtype, operator.eq, TypeError) or same_type,
         _checked(infer_stype, "infer_stype", str, operator.eq, TypeError) or default_storage,
-        None,
+        gradient and _gradient(name, gradient),
         num_outputs,
         is_opaque=True,
     )
+
+
+def _gradient(name: str, function: Callable[..., Any]) -> Gradient:
+    """Wrap a user's gradient. Nothing says what it reads, so all is kept."""
+
+    def rule(pull: Pull) -> list[Array]:
+        sides = (side[0] if len(side) == 1 else tuple(side) for side in (pull.grads, pull.outputs))
+        results = function(*sides, *pull.inputs, **pull.attributes)
+        if not isinstance(results, tuple | list) or len(results) != len(pull.inputs):
+            raise TypeError(
+                f"the gradient of {name} must return a tuple of {len(pull.inputs)}, with an array "
+                f"or None for each input, got {_count(results)}"
+            )
+        return [
+            _checked_gradient(f"the gradient of {name} for input {i}", result, pull.like(i))
+            if pull.wanted[i] and result is not None
+            else None
+            for i, result in enumerate(results)
+        ]
+
+    return Gradient(rule, lambda position, inputs, outputs: range(inputs + outputs))
+
+
+def _checked_gradient(what: str, result: Any, like: Array) -> Array:
+    if not isinstance(result, nd.NDArray | np.ndarray | np.generic | int | float):
+        raise TypeError(f"{what} must be an array or None, got {type(result).__name__}")
+    array = result if isinstance(result, nd.NDArray) else nd.array(result, device=like.device)
+    if array.dtype.kind == "c":
+        raise TypeError(f"{what} must be real, got {array.dtype}")
+    if array.dtype.kind != "f":
+        array = array.astype(like.dtype)
+    _check_shape(like.known_shape, array.known_shape, what)
+    if is_fixed(like.known_shape) and is_fixed(array.known_shape):
+        return array
+    return like._apply(CHECK_SHAPE, array.to_device(like.device), what=what)
+
+
+def _check_shape(wanted: Shape, found: Shape, what: str) -> None:
+    if not compatible(wanted, found):
+        raise ValueError(
+            f"{what} has shape {found}, but that input has shape {wanted}; "
+            "if the input was broadcast, sum over those axes"
+        )
+
+
+def _check_shape_rule(inputs: Known, outputs: Known, *, what: str) -> tuple[Known, Known]:
+    _check_shape(inputs[0], inputs[1], what)
+    return inputs, inputs[:1]
+
+
+# Passes on its second input, once that is known to have the shape of the first.
+CHECK_SHAPE = Op(
+    "check_shape",
+    lambda like, array, what: array,
+    _check_shape_rule,
+    forward(lambda like, array, what: array),
+    gradient=partials(None, lambda g: g),
+    shape_only=True,
+)
 
 
 def _copy(name: str, result: Any) -> Any:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ndflow.ops import shapes
+from ndflow.ops.families.like import broadcasting
+from ndflow.ops.gradients import CONSTANT, IDENTITY, Array, Gradient, nd, partials
 from ndflow.ops.inference import Known, forward, given_dtype, like_first
 from ndflow.ops.native import transcendental
 from ndflow.ops.registry import ElementwiseOp, Late, Op, Promotable, known_extent
@@ -27,6 +29,7 @@ _broadcast = forward(shapes.broadcast)
 
 def _define(
     ufunc: np.ufunc,
+    gradient: Gradient,
     lanes: Callable[..., Lanes] | None = None,
     kinds: str = "",
     *,
@@ -48,6 +51,7 @@ def _define(
         ufunc,
         _broadcast,
         forward(lambda *dtypes: resolve(*dtypes)[-1]),
+        gradient=gradient,
         fills_out=True,
         returns_scalar=True,
         promote=lambda *dtypes: resolve(*dtypes)[:-1],
@@ -70,50 +74,127 @@ def _logical(combine: Callable[..., Lanes]) -> Callable[..., Lanes]:
     return lambda *operands: combine(*(lanes.astype(_BOOL) for lanes in operands))
 
 
-_define(np.add, operator.add, "fiu")
-_define(np.subtract, operator.sub, "fiu")
-_define(np.multiply, operator.mul, "fiu")
-_define(np.divide, operator.truediv, "f")
-_define(np.negative, operator.neg, "fiu")
-_define(np.positive, lambda x: x, "fiu")
-_define(np.absolute, abs, "fiu")
-_define(np.square, lambda x: x * x, "fiu")
-_define(np.reciprocal, lambda x: x.constant(1) / x, "f")
-_define(np.sqrt, lambda x: x.call("sqrt"), "f")
-_define(np.floor, lambda x: x.call("floor"), "f")
-_define(np.ceil, lambda x: x.call("ceil"), "f")
-_define(np.trunc, lambda x: x.call("trunc"), "f")
-_define(np.rint, lambda x: x.call("rint"), "f")
-_define(np.exp, transcendental.exp, "f")
-_define(np.log, transcendental.log, "f")
-_define(np.tanh, transcendental.tanh, "f")
-_define(np.maximum, _extreme(">"), "fiub")
-_define(np.minimum, _extreme("<"), "fiub")
-_define(np.isnan, lambda x: x.is_nan(), "f")
-_define(np.isinf, lambda x: abs(x).compare("==", math.inf), "f")
-_define(np.isfinite, lambda x: abs(x).compare("<", math.inf), "f")
-_define(np.equal, _comparison("=="), "fiub", compares=True)
-_define(np.not_equal, _comparison("!="), "fiub", compares=True)
-_define(np.less, _comparison("<"), "fiub", compares=True)
-_define(np.less_equal, _comparison("<="), "fiub", compares=True)
-_define(np.greater, _comparison(">"), "fiub", compares=True)
-_define(np.greater_equal, _comparison(">="), "fiub", compares=True)
-_define(np.bitwise_and, operator.and_, "iub")
-_define(np.bitwise_or, operator.or_, "iub")
-_define(np.bitwise_xor, operator.xor, "iub")
-_define(np.invert, operator.invert, "iub")
-_define(np.logical_and, _logical(operator.and_), "fiub")
-_define(np.logical_or, _logical(operator.or_), "fiub")
-_define(np.logical_xor, _logical(operator.xor), "fiub")
-_define(np.logical_not, _logical(operator.invert), "fiub")
+def _if_greater(g: Array, a: Array, b: Array) -> Array:
+    """The share of `a` in the gradient of the maximum. At a tie, each side gets half."""
+    return nd.where(a > b, g, nd.where(a == b, g * 0.5, 0))
 
-_NUMPY_ONLY = """
-    arccos arccosh arcsin arcsinh arctan arctan2 arctanh conjugate copysign cos cosh exp2 expm1
-    floor_divide hypot left_shift log10 log1p log2 logaddexp power remainder right_shift sign
-    signbit sin sinh tan
-"""
-for _name in _NUMPY_ONLY.split():
-    _define(getattr(np, _name))
+
+def nonzero_or_one(x: Array) -> Array:
+    return nd.where(x == 0, 1, x)
+
+
+def _power_by_base(g: Array, a: Array, b: Array) -> Array:
+    b = b.astype(g.dtype, copy=False)
+    return g * b * nd.power(nd.where((a == 0) & (b == 0), 1, a), b - 1)  # x ** 0 is flat at 0 too.
+
+
+def _power_by_exponent(g: Array, y: Array, a: Array) -> Array:
+    return g * y * nd.log(nonzero_or_one(a.astype(g.dtype, copy=False)))
+
+
+def _softmax_share(a: Array, b: Array) -> Array:
+    """exp(a) / (exp(a) + exp(b)), which is a half for two equal infinities."""
+    return nd.exp(-nd.logaddexp(0, nd.where((a == b) & nd.isinf(a), 0, b - a)))
+
+
+def _over_squared_norm(x: Array, other: Array) -> Array:
+    norm = nd.hypot(x, other)  # The square itself could overflow.
+    return x / norm / norm
+
+
+_define(np.add, broadcasting(lambda g: g, lambda g: g), operator.add, "fiu")
+_define(np.subtract, broadcasting(lambda g: g, lambda g: -g), operator.sub, "fiu")
+_define(np.multiply, broadcasting(lambda g, b: g * b, lambda g, a: g * a), operator.mul, "fiu")
+_define(
+    np.divide, broadcasting(lambda g, b: g / b, lambda g, y, b: -g * y / b), operator.truediv, "f"
+)
+_define(np.negative, partials(lambda g: -g), operator.neg, "fiu")
+_define(np.positive, IDENTITY, lambda x: x, "fiu")
+_define(np.absolute, partials(lambda g, a: g * nd.sign(a)), abs, "fiu")
+_define(np.square, partials(lambda g, a: g * 2 * a), lambda x: x * x, "fiu")
+_define(np.reciprocal, partials(lambda g, y: -g * y * y), lambda x: x.constant(1) / x, "f")
+_define(np.sqrt, partials(lambda g, y: g * 0.5 / y), lambda x: x.call("sqrt"), "f")
+_define(np.floor, CONSTANT, lambda x: x.call("floor"), "f")
+_define(np.ceil, CONSTANT, lambda x: x.call("ceil"), "f")
+_define(np.trunc, CONSTANT, lambda x: x.call("trunc"), "f")
+_define(np.rint, CONSTANT, lambda x: x.call("rint"), "f")
+_define(np.exp, partials(lambda g, y: g * y), transcendental.exp, "f")
+_define(np.log, partials(lambda g, a: g / a), transcendental.log, "f")
+_define(np.tanh, partials(lambda g, y: g * (1 - y * y)), transcendental.tanh, "f")
+_define(
+    np.maximum,
+    broadcasting(_if_greater, lambda g, a, b: _if_greater(g, b, a)),
+    _extreme(">"),
+    "fiub",
+)
+_define(
+    np.minimum,
+    broadcasting(lambda g, a, b: _if_greater(g, b, a), _if_greater),
+    _extreme("<"),
+    "fiub",
+)
+_define(np.isnan, CONSTANT, lambda x: x.is_nan(), "f")
+_define(np.isinf, CONSTANT, lambda x: abs(x).compare("==", math.inf), "f")
+_define(np.isfinite, CONSTANT, lambda x: abs(x).compare("<", math.inf), "f")
+_define(np.equal, CONSTANT, _comparison("=="), "fiub", compares=True)
+_define(np.not_equal, CONSTANT, _comparison("!="), "fiub", compares=True)
+_define(np.less, CONSTANT, _comparison("<"), "fiub", compares=True)
+_define(np.less_equal, CONSTANT, _comparison("<="), "fiub", compares=True)
+_define(np.greater, CONSTANT, _comparison(">"), "fiub", compares=True)
+_define(np.greater_equal, CONSTANT, _comparison(">="), "fiub", compares=True)
+_define(np.bitwise_and, CONSTANT, operator.and_, "iub")
+_define(np.bitwise_or, CONSTANT, operator.or_, "iub")
+_define(np.bitwise_xor, CONSTANT, operator.xor, "iub")
+_define(np.invert, CONSTANT, operator.invert, "iub")
+_define(np.logical_and, CONSTANT, _logical(operator.and_), "fiub")
+_define(np.logical_or, CONSTANT, _logical(operator.or_), "fiub")
+_define(np.logical_xor, CONSTANT, _logical(operator.xor), "fiub")
+_define(np.logical_not, CONSTANT, _logical(operator.invert), "fiub")
+
+# These have only NumPy's kernels.
+_define(np.arccos, partials(lambda g, a: -g / nd.sqrt((1 - a) * (1 + a))))
+_define(np.arccosh, partials(lambda g, a: g / (nd.sqrt(a - 1) * nd.sqrt(a + 1))))
+_define(np.arcsin, partials(lambda g, a: g / nd.sqrt((1 - a) * (1 + a))))
+_define(np.arcsinh, partials(lambda g, a: g / nd.hypot(a, 1)))
+_define(np.arctan, partials(lambda g, a: g / (1 + a * a)))
+_define(
+    np.arctan2,
+    broadcasting(
+        lambda g, a, b: g * _over_squared_norm(b, a), lambda g, a, b: -g * _over_squared_norm(a, b)
+    ),
+)
+_define(np.arctanh, partials(lambda g, a: g / ((1 - a) * (1 + a))))
+_define(np.conjugate, IDENTITY)
+_define(np.copysign, broadcasting(lambda g, y, a: g * nd.sign(a) * nd.sign(y), None))
+_define(np.cos, partials(lambda g, a: -g * nd.sin(a)))
+_define(np.cosh, partials(lambda g, a: g * nd.sinh(a)))
+_define(np.exp2, partials(lambda g, y: g * y * math.log(2)))
+_define(np.expm1, partials(lambda g, a: g * nd.exp(a)))  # y + 1 would round to 0.
+_define(np.floor_divide, CONSTANT)
+_define(
+    np.hypot,
+    broadcasting(
+        lambda g, y, a: g * (a / nonzero_or_one(y)), lambda g, y, b: g * (b / nonzero_or_one(y))
+    ),
+)
+_define(np.left_shift, CONSTANT)
+_define(np.log10, partials(lambda g, a: g / a / math.log(10)))
+_define(np.log1p, partials(lambda g, a: g / (1 + a)))
+_define(np.log2, partials(lambda g, a: g / a / math.log(2)))
+_define(
+    np.logaddexp,
+    broadcasting(
+        lambda g, a, b: g * _softmax_share(a, b), lambda g, a, b: g * _softmax_share(b, a)
+    ),
+)
+_define(np.power, broadcasting(_power_by_base, _power_by_exponent))
+_define(np.remainder, broadcasting(lambda g: g, lambda g, a, b: -g * nd.floor_divide(a, b)))
+_define(np.right_shift, CONSTANT)
+_define(np.sign, CONSTANT)
+_define(np.signbit, CONSTANT)
+_define(np.sin, partials(lambda g, a: g * nd.cos(a)))
+_define(np.sinh, partials(lambda g, a: g * nd.cosh(a)))
+_define(np.tan, partials(lambda g, y: g * (1 + y * y)))
 
 
 def result_type(*dtypes: Promotable) -> DType:
@@ -128,6 +209,11 @@ CLIP = ElementwiseOp(
     ),
     _broadcast,
     forward(result_type),
+    gradient=broadcasting(
+        lambda g, a, b, c: _if_greater(_if_greater(g, c, nd.maximum(a, b)), a, b),
+        lambda g, a, b, c: _if_greater(_if_greater(g, c, nd.maximum(a, b)), b, a),
+        lambda g, a, b, c: _if_greater(g, nd.maximum(a, b), c),
+    ),
     fills_out=True,
     returns_scalar=True,
     promote=lambda *dtypes: (result_type(*dtypes),) * 3,
@@ -139,6 +225,7 @@ WHERE = ElementwiseOp(
     np.where,
     _broadcast,
     forward(lambda condition, first, second: result_type(first, second)),
+    gradient=broadcasting(None, lambda g, a: nd.where(a, g, 0), lambda g, a: nd.where(a, 0, g)),
     promote=lambda condition, first, second: (_BOOL, *[result_type(first, second)] * 2),
     lanes=lambda condition, first, second: condition.select(first, second),
     native_kinds="fiub",
@@ -149,6 +236,7 @@ ROUND = Op(
     np.round,
     like_first,
     forward(lambda dtype, decimals: np.round(np.ones(0, dtype), decimals).dtype),
+    gradient=CONSTANT,
     returns_scalar=True,
 )
 
@@ -179,6 +267,7 @@ def _full_shape(
 _conversion = functools.partial(
     ElementwiseOp,
     kernel=convert_into,
+    gradient=IDENTITY,
     fills_out=True,
     promote=lambda source, **attributes: (attributes.get("dtype", source),),
     lanes=lambda x: x,
@@ -187,4 +276,10 @@ _conversion = functools.partial(
 
 COPY = _conversion("copy", infer_shape=like_first, infer_dtype=like_first)
 ASTYPE = _conversion("astype", infer_shape=like_first, infer_dtype=given_dtype)
-FULL = _conversion("full", infer_shape=_full_shape, infer_dtype=given_dtype, takes_late=True)
+FULL = _conversion(
+    "full",
+    infer_shape=_full_shape,
+    infer_dtype=given_dtype,
+    gradient=broadcasting(lambda g: g),
+    takes_late=True,
+)

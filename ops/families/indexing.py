@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
 
 from ndflow.ops.families.elementwise import convert_into
+from ndflow.ops.families.like import broadcasting, reshape_like, sum_like
+from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, Scattered, nd, partials
 from ndflow.ops.inference import forward, like_first
 from ndflow.ops.registry import Late, MaskError, Op, Slice, ViewOp, WriteOp
 from ndflow.ops.shapes import (
@@ -32,6 +34,9 @@ from ndflow.storage.pool import Buffer, DType
 
 Key: TypeAlias = tuple[Any, ...]
 
+# In elements, so that their flat indices stay in the cache.
+_ADDED_AT_ONCE = 1 << 15
+
 
 @attrs.frozen
 class Indices:
@@ -43,6 +48,11 @@ class Indices:
 @attrs.frozen
 class Mask:
     """An array of bools."""
+
+
+def along(axis: int, entry: Any) -> Key:
+    """Return the key that applies `entry` to one axis of an array of any rank."""
+    return (*[Slice()] * axis, entry) if axis >= 0 else (..., entry, *[Slice()] * (-axis - 1))
 
 
 def check_index(index: int, extent: int | None, axis: int) -> None:
@@ -127,7 +137,7 @@ def _index_shape(source: Extents, *arrays: Extents, key: Key) -> Extents:
 def _sliced(layout: Layout, result: FixedShape, *, key: Key) -> Layout:
     place = key.index(...) if ... in key else len(key)
     everything = [slice(None)] * free_axes(key, len(layout.shape))
-    key = _numpy_key(key, ())
+    key = numpy_key(key, ())
     return layout.select([*key[:place], *everything, *key[place + 1 :]])
 
 
@@ -141,14 +151,14 @@ def _picks_one_block(*, key: Key) -> bool:
     return (first is ... or first.step in (None, 1)) and all(e in (..., Slice()) for e in rest)
 
 
-def _numpy_key(key: Key, arrays: Sequence[Buffer]) -> Key:
+def numpy_key(key: Key, arrays: Sequence[Buffer]) -> Key:
     remaining = iter(arrays)
     entries = (next(remaining) if type(entry) in (Indices, Mask) else entry for entry in key)
     return tuple(slice(*entry) if type(entry) is Slice else entry for entry in entries)
 
 
 def _gather(source: Buffer, *arrays: Buffer, key: Key) -> Buffer:
-    return source[_numpy_key(key, arrays)]
+    return source[numpy_key(key, arrays)]
 
 
 def _gather_work(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) -> float:
@@ -186,7 +196,41 @@ def _scatter(target: Buffer, value: Buffer, *arrays: Buffer, key: Key) -> None:
     converted = np.empty(value.shape, target.dtype)
     convert_into(value, out=converted)
     arrays = tuple(a.copy() if np.may_share_memory(a, target) else a for a in arrays)
-    target[_numpy_key(key, arrays)] = converted
+    target[numpy_key(key, arrays)] = converted
+
+
+def _scatter_add(target: Buffer, value: Buffer, *arrays: Buffer, key: Key) -> None:
+    value, *indices = (a.copy() if np.may_share_memory(a, target) else a for a in (value, *arrays))
+    value = value.astype(target.dtype, copy=False)
+    if Indices not in map(type, key):  # Then no element is picked twice.
+        target[numpy_key(key, indices)] += value
+    elif len(key) == 1 and target.ndim > 1 and target.size and target.flags.c_contiguous:
+        _add_rows(target, value, indices[0])
+    else:
+        np.add.at(target, numpy_key(key, indices), value)
+
+
+def _add_rows(target: Buffer, value: Buffer, indices: Buffer) -> None:
+    """`add.at` is ten times slower on rows than on the elements of a flat array."""
+    rows, width = indices.astype(np.intp).ravel(), target[0].size
+    for index in (rows.min(), rows.max()) if rows.size else ():
+        check_index(index, len(target), 0)
+    values = np.broadcast_to(value, indices.shape + target.shape[1:]).reshape(-1, width)
+    flat, columns = target.reshape(-1), np.arange(width)
+    count = max(_ADDED_AT_ONCE // width, 1)
+    for start in range(0, len(rows), count):
+        piece = slice(start, start + count)
+        np.add.at(flat, (rows[piece, None] * width + columns).ravel(), values[piece].ravel())
+
+
+def _last_writes(like: Buffer, *arrays: Buffer, key: Key) -> Buffer:
+    """Tell, for each element that a scatter writes, whether no later one replaces it."""
+    index = numpy_key(key, arrays)
+    shape = np.broadcast_to(False, like.shape)[index].shape
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    winners = np.empty(like.shape, numbers.dtype)  # Only the pages that are written cost anything.
+    winners[index] = numbers
+    return np.asarray(winners[index] == numbers)
 
 
 def _assign(target: Buffer, value: Buffer, **attributes: Any) -> None:
@@ -214,6 +258,40 @@ def _take(source: Buffer, indices: Buffer, *, axis: int | None, **attributes: An
     return np.take(source, indices.astype(np.intp, copy=False), axis)
 
 
+def _gather_gradient(pull: Pull) -> list[Scattered | None]:
+    indices = pull.inputs[1:]
+    return [Scattered(pull.grads[0], pull.attributes["key"], indices), *[None] * len(indices)]
+
+
+def _take_gradient(
+    g: Array, b: Array, like: Array, axis: int | None, extremes: tuple[int, ...]
+) -> Array | Scattered:
+    indices = b.astype(np.intp) if b.dtype == bool else b
+    key = along(axis or 0, Indices(extremes))
+    if axis is not None or len(like.known_shape or ()) == 1:
+        return Scattered(g, key, [indices])
+    flat = nd.zeros_like(like).reshape(-1)
+    return reshape_like(flat._apply(SCATTER_ADD, g, indices, key=key), like)
+
+
+def _indices_from(first: int) -> Callable[[int, int, int], Iterable[int]]:
+    return lambda position, inputs, outputs: range(first, inputs)
+
+
+def _scatter_gradient(*, overwrites: bool) -> Gradient:
+    def rule(pull: Pull) -> list[Array]:
+        results: list[Array] = [None] * len(pull.wanted)
+        if pull.wanted[1]:
+            key, indices = pull.attributes["key"], pull.inputs[2:]
+            picked = pull.grads[0]._apply(GATHER, *indices, key=key)
+            if overwrites and Indices in map(type, key):
+                picked = nd.where(pull.like(0)._apply(LAST_WRITES, *indices, key=key), picked, 0)
+            results[1] = sum_like(picked, pull.like(1))
+        return results
+
+    return Gradient(rule, _indices_from(2))
+
+
 INDEX = ViewOp(
     "index",
     kernel=_sliced,
@@ -226,6 +304,7 @@ GATHER = Op(
     _gather,
     forward(_index_shape),
     like_first,
+    gradient=Gradient(_gather_gradient, _indices_from(1)),
     returns_scalar=True,
     takes_late=True,
     work=_gather_work,
@@ -236,15 +315,39 @@ TAKE = Op(
     _take,
     forward(_take_shape),
     forward(_take_dtype),
+    gradient=partials(_take_gradient, None),
     returns_scalar=True,
     selects=_take,
 )
-ASSIGN = WriteOp("assign", _assign, forward(_assign_shape), like_first)
+ASSIGN = WriteOp(
+    "assign", _assign, forward(_assign_shape), like_first, gradient=broadcasting(None, lambda g: g)
+)
 SCATTER = WriteOp(
     "assign",
     _scatter,
     forward(_scatter_shape),
     like_first,
+    gradient=_scatter_gradient(overwrites=True),
     takes_late=True,
     selects=_gather,
+)
+SCATTER_ADD = WriteOp(
+    "scatter_add",
+    _scatter_add,
+    forward(_scatter_shape),
+    like_first,
+    gradient=_scatter_gradient(overwrites=False),
+    takes_late=True,
+    selects=_gather,
+    accumulates=True,
+)
+LAST_WRITES = Op(
+    "last_writes",
+    _last_writes,
+    forward(_index_shape),
+    lambda inputs, outputs, key: (inputs, [np.dtype(bool)]),
+    gradient=CONSTANT,
+    takes_late=True,
+    shape_only=True,
+    work=_gather_work,
 )

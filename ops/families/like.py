@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ndflow.ops.gradients import Array, Gradient, nd
+from ndflow.ops.gradients import Array, Gradient, nd, partials
 from ndflow.ops.inference import Known, forward
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import FixedShape, is_fixed
@@ -24,7 +24,9 @@ def sum_like(array: Array, like: Array) -> Array:
         return array if shape == () else array.sum()
     if not (is_fixed(shape) and is_fixed(wanted)):
         return like._apply(SUM_LIKE, array)
-    axes = _stretched(shape, wanted)
+    if shape == wanted:
+        return array
+    axes = stretched(shape, wanted)
     return reshape_like(array.sum(axes) if axes else array, like)
 
 
@@ -42,14 +44,30 @@ def reshape_like(array: Array, like: Array) -> Array:
     return array if array.known_shape == wanted else array.reshape(wanted)
 
 
-def _stretched(shape: FixedShape, source: FixedShape) -> tuple[int, ...]:
+def known_like(array: Array, like: Array) -> Array:
+    """Return an array that has the shape of `like`, with as much known of it."""
+    return array if array.known_shape == like.known_shape else reshape_like(array, like)
+
+
+def extent_of(array: Array, axis: int) -> Any:
+    """Return an extent without waiting: an integer if it is known, and else a 0-d array."""
+    shape = array.known_shape
+    return nd.extent(array, axis) if shape is None or shape[axis] is None else shape[axis]
+
+
+def broadcasting(*functions: Callable[..., Array] | None) -> Gradient:
+    """Like `partials`, for an op that broadcasts its inputs."""
+    return partials(*functions, fit=sum_like)
+
+
+def stretched(shape: FixedShape, source: FixedShape) -> tuple[int, ...]:
     """Return the axes of `shape` along which `source` was repeated."""
     padded = (1,) * (len(shape) - len(source)) + source
     return tuple(axis for axis, extent in enumerate(shape) if extent != padded[axis - len(shape)])
 
 
 def _sum(like: Buffer, array: Buffer) -> Any:
-    return np.add.reduce(array, _stretched(array.shape, like.shape)).reshape(like.shape)
+    return np.add.reduce(array, stretched(array.shape, like.shape)).reshape(like.shape)
 
 
 def _shape_of_first(inputs: Known, outputs: Known) -> tuple[Known, Known]:
@@ -62,7 +80,7 @@ def _define(name: str, kernel: Callable[..., Any], undo: Callable[[Array, Array]
         kernel,
         _shape_of_first,
         forward(lambda like, array: array),
-        gradient=Gradient(lambda pull: [None, undo(pull.grads[0], pull.like(1))], lambda *_: ()),
+        gradient=partials(None, lambda g, like: undo(g, like)),
         shape_only=True,
     )
 

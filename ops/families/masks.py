@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ndflow.ops.families.indexing import Mask, along
+from ndflow.ops.families.like import known_like
+from ndflow.ops.gradients import CONSTANT, Array, Scattered, nd, partials
 from ndflow.ops.inference import Known, like_first
 from ndflow.ops.registry import MaskError, Op
 from ndflow.ops.shapes import Shape, check_axis, differ, replace_axis
@@ -38,7 +41,18 @@ def _mask(data: Buffer, mask: Buffer, *, axis: int) -> Buffer:
     return np.asarray(data[*key, kept])
 
 
-BOOLEAN_MASK = Op("boolean_mask", _mask, _mask_shape, like_first, selects=_mask)
+def _mask_gradient(g: Array, b: Array, axis: int) -> Scattered:
+    return Scattered(g, along(axis, Mask()), [b.astype(bool, copy=False)])
+
+
+BOOLEAN_MASK = Op(
+    "boolean_mask",
+    _mask,
+    _mask_shape,
+    like_first,
+    gradient=partials(_mask_gradient, None),
+    selects=_mask,
+)
 
 
 @functools.cache
@@ -49,6 +63,7 @@ def nonzero_op(rank: int) -> Op:
         np.nonzero,
         lambda inputs, outputs: (inputs, [(None,)] * rank),
         lambda inputs, outputs: (inputs, [_INDEX] * rank),
+        gradient=CONSTANT,
         num_outputs=rank,
     )
 
@@ -72,6 +87,13 @@ def _unique_shapes(
     return inputs, [values, *[(None,)] * index, *[positions] * inverse, *[(None,)] * counts]
 
 
+def _unique_gradient(g: Array, a: Array, axis: int | None) -> Array:
+    """Equal elements share their value's gradient equally."""
+    _, inverse, counts = nd.unique(a, return_inverse=True, return_counts=True, axis=axis)
+    shares = (g.swapaxes(axis or 0, -1) / counts).swapaxes(axis or 0, -1)
+    return known_like(nd.take(shares, inverse, axis or 0), a)
+
+
 @functools.cache
 def unique_op(extras: int) -> Op:
     """Return the op that gives the unique values, and so many of the extra results."""
@@ -80,5 +102,6 @@ def unique_op(extras: int) -> Op:
         _unique,
         _unique_shapes,
         lambda inputs, outputs, **attributes: (inputs, [inputs[0], *[_INDEX] * extras]),
+        gradient=partials(_unique_gradient),
         num_outputs=1 + extras,
     )

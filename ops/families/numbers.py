@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from ndflow.ops.families.elementwise import UFUNCS
+from ndflow.ops.gradients import IDENTITY
 from ndflow.ops.inference import forward, given_dtype, no_extents
 from ndflow.ops.registry import Op
 from ndflow.storage.pool import Buffer, DType
@@ -22,11 +24,14 @@ CONVERT_NUMBER = Op(
     lambda number, dtype: np.array(number.item(), dtype),
     no_extents,
     given_dtype,
+    gradient=IDENTITY,
     returns_scalar=True,
 )
 
 
-def _define(name: str, function: Callable[..., Any]) -> Op:
+def _define(ufunc: np.ufunc, function: Callable[..., Any]) -> Op:
+    name = ufunc.__name__
+
     def result_dtype(*dtypes: DType) -> DType:
         return np.dtype(type(function(*(dtype.type(1).item() for dtype in dtypes))))
 
@@ -42,7 +47,15 @@ def _define(name: str, function: Callable[..., Any]) -> Op:
             raise OverflowError(f"{name} of {values} does not fit in int64; use floats")
         out[...] = result
 
-    return Op(name, kernel, no_extents, forward(result_dtype), fills_out=True, returns_scalar=True)
+    return Op(
+        name,
+        kernel,
+        no_extents,
+        forward(result_dtype),
+        gradient=UFUNCS[ufunc].gradient,
+        fills_out=True,
+        returns_scalar=True,
+    )
 
 
 # By the ufunc that the same operator stands for on arrays.
@@ -73,4 +86,4 @@ _FUNCTIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
 }
-OPERATORS = {ufunc: _define(ufunc.__name__, function) for ufunc, function in _FUNCTIONS.items()}
+OPERATORS = {ufunc: _define(ufunc, function) for ufunc, function in _FUNCTIONS.items()}

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ndflow.ops.families.indexing import along, numpy_key
+from ndflow.ops.families.like import extent_of, known_like
+from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_nothing, nd, partials
 from ndflow.ops.inference import forward, like_first
-from ndflow.ops.registry import Op
+from ndflow.ops.registry import Op, Slice
 from ndflow.ops.shapes import Extents, check_axis, compatible, intersect, replace_axis
 from ndflow.storage.pool import Buffer
 
@@ -22,6 +25,18 @@ def _sort_shape(source: Extents, *, axis: int, kind: Any, stable: bool | None) -
 def _sort(source: Buffer, *, out: Buffer, **attributes: Any) -> None:
     out[...] = source
     out.sort(**attributes)
+
+
+def _sort_gradient(g: Array, a: Array, axis: int) -> Array:
+    """Equal elements count as sorted stably."""
+    return g._apply(PERMUTE, nd.argsort(a, axis, stable=True), axis=axis, inverse=True)
+
+
+def _permute(source: Buffer, order: Buffer, *, out: Buffer, axis: int, inverse: bool) -> None:
+    if inverse:
+        np.put_along_axis(out, order, source, axis)
+    else:
+        out[...] = np.take_along_axis(source, order, axis)
 
 
 def _common_shape(shapes: tuple[Extents, ...], compared: list[Extents], rule: str) -> Extents:
@@ -51,17 +66,60 @@ def _stack_shape(*shapes: Extents, axis: int) -> Extents:
     return (*common[:axis], len(shapes), *common[axis:])
 
 
+def _part(pull: Pull, position: int, entry: Any) -> Array:
+    if not pull.wanted[position]:
+        return None
+    key = numpy_key(along(pull.attributes["axis"], entry), ())
+    return known_like(pull.grads[0][key], pull.like(position))
+
+
+def _concat_gradient(pull: Pull) -> list[Array]:
+    parts, start = [], 0
+    for position in range(len(pull.wanted)):
+        stop = start + extent_of(pull.like(position), pull.attributes["axis"])
+        parts.append(_part(pull, position, Slice(start, stop)))
+        start = stop
+    return parts
+
+
+def _stack_gradient(pull: Pull) -> list[Array]:
+    return [_part(pull, position, position) for position in range(len(pull.wanted))]
+
+
 _promoted = forward(lambda *dtypes, axis: np.result_type(*dtypes))
 
-SORT = Op("sort", _sort, forward(_sort_shape), like_first, fills_out=True)
+SORT = Op(
+    "sort",
+    _sort,
+    forward(_sort_shape),
+    like_first,
+    gradient=partials(_sort_gradient),
+    fills_out=True,
+)
 ARGSORT = Op(
-    "argsort", np.argsort, forward(_sort_shape), forward(lambda source, **_: np.dtype(np.intp))
+    "argsort",
+    np.argsort,
+    forward(_sort_shape),
+    forward(lambda source, **_: np.dtype(np.intp)),
+    gradient=CONSTANT,
+)
+# Puts each line along an axis in the `order` that `argsort` gave, or takes it back out of it.
+PERMUTE: Op = Op(
+    "permute",
+    _permute,
+    like_first,
+    like_first,
+    gradient=partials(
+        lambda g, b, axis, inverse: g._apply(PERMUTE, b, axis=axis, inverse=not inverse), None
+    ),
+    fills_out=True,
 )
 CONCAT = Op(
     "concat",
     lambda *buffers, out, axis: np.concatenate(buffers, axis, out),
     forward(_concat_shape),
     _promoted,
+    gradient=Gradient(_concat_gradient, keeps_nothing),
     fills_out=True,
 )
 STACK = Op(
@@ -69,5 +127,6 @@ STACK = Op(
     lambda *buffers, out, axis: np.stack(buffers, axis, out),
     forward(_stack_shape),
     _promoted,
+    gradient=Gradient(_stack_gradient, keeps_nothing),
     fills_out=True,
 )

@@ -10,9 +10,11 @@ import numpy as np
 
 from ndflow.engine._parallel import run_pieces
 from ndflow.ops import blas
+from ndflow.ops.families.like import known_like, reshape_like, sum_like
+from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
 from ndflow.ops.inference import forward
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import Extents, FixedShape, broadcast, differ
+from ndflow.ops.shapes import Extents, FixedShape, broadcast, differ, is_fixed
 from ndflow.storage.pool import Buffer
 
 # In multiplications. BLAS uses no threads of its own for a product this small.
@@ -68,11 +70,71 @@ def _matmul(left: Buffer, right: Buffer, *, out: Buffer) -> None:
         blas.unlimit(holder)
 
 
+def _rank(array: Array) -> int | None:
+    return None if array.known_shape is None else len(array.known_shape)
+
+
+def _as_matrix(array: Array, operand: Array, axis: int) -> Array:
+    """Give `array` the axis that a product gives to `operand`, if that is a vector."""
+    if (rank := _rank(operand)) is None:
+        return operand._apply(AS_MATRIX, array, axis=axis)
+    return nd.expand_dims(array, axis) if rank == 1 else array
+
+
+def _left_gradient(g: Array, left: Array, right: Array) -> Array:
+    """`left` lends only its shape."""
+    match _rank(left), _rank(right):
+        case int(), 1:
+            return nd.expand_dims(g, -1) * right
+        case 1, 2:
+            return right @ g
+        case int(), 2:
+            return g @ right.mT
+    g = _as_matrix(_as_matrix(g, right, -1), left, -2)
+    return sum_like(g @ _as_matrix(right, right, -1).mT, left)
+
+
+def _right_gradient(g: Array, left: Array, right: Array) -> Array:
+    """`right` lends only its shape."""
+    match _rank(left), _rank(right):
+        case 1, 1:
+            return g * left
+        case 2, 1:
+            return g @ left
+        case 2, 2:
+            return left.mT @ g
+        case int(rank), 2 if rank > 2 and is_fixed(right.known_shape) and right.size:
+            # One product over the whole stack, and no copy of `right` for each of its matrices.
+            rows, columns = right.shape
+            return left.reshape(-1, rows).mT @ g.reshape(-1, columns)
+    g = _as_matrix(_as_matrix(g, right, -1), left, -2)
+    product = sum_like(_as_matrix(left, left, -2).mT @ g, _as_matrix(right, right, -1))
+    return product if (_rank(right) or 0) > 1 else reshape_like(product, right)
+
+
+def _matmul_gradient(pull: Pull) -> list[Array]:
+    (g,), (left, right) = pull.grads, pull.inputs
+    results = [None, None]
+    if pull.wanted[0]:
+        results[0] = known_like(_left_gradient(g, like := pull.like(0), right), like)
+    if pull.wanted[1]:
+        results[1] = known_like(_right_gradient(g, left, like := pull.like(1)), like)
+    return results
+
+
+AS_MATRIX = Op(
+    "as_matrix",
+    lambda operand, array, axis: np.expand_dims(array, axis) if operand.ndim == 1 else array,
+    infer_dtype=forward(lambda operand, array, axis: array),
+    gradient=partials(None, lambda g, like: reshape_like(g, like)),
+    shape_only=True,
+)
 MATMUL = Op(
     "matmul",
     _matmul,
     forward(_matmul_shape),
     forward(lambda left, right: np.matmul.resolve_dtypes((left, right, None))[-1]),
+    gradient=Gradient(_matmul_gradient, lambda position, *counts: [1 - position]),
     fills_out=True,
     returns_scalar=True,
     work=_matmul_work,

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.families.elementwise import requested_shape
+from ndflow.ops.families.like import broadcasting
+from ndflow.ops.gradients import CONSTANT, Gradient
 from ndflow.ops.inference import Known, given_dtype
 from ndflow.ops.keys import Key
 from ndflow.ops.registry import Late, Op
@@ -27,7 +29,7 @@ def _shape(
     return inputs, [extents]
 
 
-def _distribution(name: str, draw: Callable[..., None]) -> Op:
+def _distribution(name: str, draw: Callable[..., None], gradient: Gradient) -> Op:
     def kernel(
         *parameters: Buffer,
         out: Buffer,
@@ -44,6 +46,7 @@ def _distribution(name: str, draw: Callable[..., None]) -> Op:
         kernel,
         _shape,
         given_dtype,
+        gradient=gradient,
         fills_out=True,
         returns_scalar=True,
         takes_late=True,
@@ -80,7 +83,17 @@ def _permutation(generator: np.random.Generator, out: Buffer) -> None:
     out[...] = generator.permutation(len(out))
 
 
-UNIFORM = _distribution("uniform", _uniform)
-NORMAL = _distribution("normal", _normal)
-RANDINT = _distribution("randint", _randint)
-PERMUTATION = _distribution("permutation", _permutation)
+# The gradients are pathwise: the standard draw stays fixed. It is recovered from the result, so
+# they are NaN for a width or a scale of zero.
+UNIFORM = _distribution(
+    "uniform",
+    _uniform,
+    broadcasting(
+        lambda g, y, a, b: g * (b - y) / (b - a), lambda g, y, a, b: g * (y - a) / (b - a)
+    ),
+)
+NORMAL = _distribution(
+    "normal", _normal, broadcasting(lambda g: g, lambda g, y, a, b: g * (y - a) / b)
+)
+RANDINT = _distribution("randint", _randint, CONSTANT)
+PERMUTATION = _distribution("permutation", _permutation, CONSTANT)

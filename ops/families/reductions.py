@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ndflow.ops.inference import Known, forward
+from ndflow.ops.families.elementwise import nonzero_or_one
+from ndflow.ops.families.like import broadcast_like, known_like, reshape_like
+from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_inputs, nd, partials
+from ndflow.ops.inference import Known, forward, like_first, no_extents
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import Axes, Extents, check_axes, check_axis, size_of
 from ndflow.storage.pool import Buffer, DType
@@ -28,6 +32,7 @@ def _dtype_rule(function: Callable[..., Any]) -> Callable[..., DType]:
 
 def _reduction(
     name: str,
+    gradient: Gradient,
     kernel: Callable[..., Any] | None = None,
     *,
     has_identity: bool = True,
@@ -48,7 +53,14 @@ def _reduction(
         return inputs, [tuple(n for i, n in enumerate(extents) if keepdims or i not in reduced)]
 
     function = getattr(np, name)
-    return Op(name, kernel or function, shape, forward(_dtype_rule(function)), returns_scalar=True)
+    return Op(
+        name,
+        kernel or function,
+        shape,
+        forward(_dtype_rule(function)),
+        gradient=gradient,
+        returns_scalar=True,
+    )
 
 
 def _average(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,22 +90,147 @@ def _cumulative_shape(source: Extents, *, axis: int | None, dtype: DType | None)
     return source
 
 
+def _with_axes(reduced: Array, axis: Axes, keepdims: bool) -> Array:
+    """Make a reduction's result, or its gradient, broadcast against the source."""
+    return reduced if keepdims or axis is None else nd.expand_dims(reduced, axis)
+
+
+def _per_element(g: Array, source: Array, axis: Axes, ddof: float = 0) -> Array:
+    """Divide by the number of elements that went into each result, less `ddof`."""
+    shape = source.known_shape
+    count: Any = None if shape is None else _count(shape, axis)
+    if count is None:
+        count = nd.maximum(source._apply(COUNT, axis=axis) - ddof, 0)
+        return (g / count).astype(g.dtype, copy=False)
+    # Half precision cannot hold a large count.
+    return (g.astype(np.float32) if g.dtype == np.float16 else g) / max(count - ddof, 0)
+
+
+def _count(shape: Extents, axis: Axes) -> int | None:
+    return size_of(tuple(shape[position] for position in check_axes(axis, len(shape))))
+
+
+def _sum_gradient(g: Array, like: Array, axis: Axes, keepdims: bool) -> Array:
+    return broadcast_like(_with_axes(g, axis, keepdims), like)
+
+
+def _mean_gradient(g: Array, like: Array, axis: Axes, keepdims: bool) -> Array:
+    return _sum_gradient(_per_element(g, like, axis), like, axis, keepdims)
+
+
+def _variance_gradient(g: Array, a: Array, axis: Axes, keepdims: bool, ddof: float) -> Array:
+    scale = _with_axes(2 * _per_element(g, a, axis, ddof), axis, keepdims)
+    return known_like(scale * (a - a.mean(axis, keepdims=True)), a)
+
+
+def _deviation_gradient(
+    g: Array, y: Array, a: Array, axis: Axes, keepdims: bool, ddof: float
+) -> Array:
+    """It is zero where all elements are equal, as that of `abs` is at zero."""
+    return _variance_gradient(g * 0.5 / nonzero_or_one(y), a, axis, keepdims, ddof)
+
+
+def _extreme_gradient(g: Array, y: Array, a: Array, axis: Axes, keepdims: bool) -> Array:
+    """Elements that tie share it equally."""
+    chosen = (a == _with_axes(y, axis, keepdims)) | nd.isnan(a)
+    share = _with_axes(g, axis, keepdims) / chosen.sum(axis, keepdims=True)
+    return known_like(nd.where(chosen, share.astype(g.dtype, copy=False), 0), a)
+
+
+def _product_gradient(g: Array, a: Array, axis: Axes, keepdims: bool) -> Array:
+    cofactors = a.astype(g.dtype, copy=False)._apply(COFACTORS, axis=axis)
+    return known_like(_with_axes(g, axis, keepdims) * cofactors, a)
+
+
+def _cofactors(source: Buffer, *directions: Buffer, axis: Axes) -> Any:
+    """For each element, the product of the others, differentiated along each of `directions`.
+
+    Dividing the whole product by an element would fail at zeros. Instead this multiplies what
+    comes before it by what comes after. A value is a polynomial in one infinitesimal for each
+    direction, and the bits of a coefficient's index say which of them it goes with.
+    """
+    reduced = check_axes(axis, source.ndim)
+    last = range(source.ndim - len(reduced), source.ndim)
+    terms = np.zeros(
+        (1 << len(directions), *np.moveaxis(source, reduced, last).shape), source.dtype
+    )
+    terms[0] = np.moveaxis(source, reduced, last)
+    for bit, direction in enumerate(directions):
+        terms[1 << bit] = np.moveaxis(direction, reduced, last)
+    lines = terms.reshape(*terms.shape[: 1 + last.start], _count(source.shape, axis) or 0)
+    before, after = _products_before(lines), _products_before(lines[..., ::-1])[..., ::-1]
+    return np.moveaxis(_multiply(before, after)[-1].reshape(terms.shape[1:]), last, reduced)
+
+
+def _products_before(lines: Buffer) -> Buffer:
+    products = np.zeros_like(lines)
+    products[0, ..., :1], products[..., 1:] = 1, lines[..., :-1]
+    if len(lines) == 1:
+        return np.cumprod(products, -1)
+    for doubling in range(lines.shape[-1].bit_length()):
+        shift = 1 << doubling
+        products[..., shift:] = _multiply(products[..., shift:], products[..., :-shift])
+    return products
+
+
+def _multiply(first: Buffer, second: Buffer) -> Buffer:
+    product = np.zeros_like(first)
+    for i, j in itertools.product(range(len(first)), repeat=2):
+        if not i & j:  # The square of an infinitesimal is zero.
+            product[i | j] += first[i] * second[j]
+    return product
+
+
+def _cofactors_gradient(pull: Pull) -> list[Array]:
+    """A derivative is symmetric in its directions, so the result's gradient is one more."""
+    source, *directions = pull.inputs
+    choices = [directions, *(directions[:i] + directions[i + 1 :] for i in range(len(directions)))]
+    return [
+        source._apply(COFACTORS, *others, *pull.grads, **pull.attributes) if wanted else None
+        for others, wanted in zip(choices, pull.wanted, strict=True)
+    ]
+
+
+def _cumsum_gradient(g: Array, like: Array, axis: int | None) -> Array:
+    sums = nd.flip(nd.flip(g, axis or 0).cumsum(axis or 0), axis or 0)
+    is_flattened = axis is None or not like.known_shape
+    return (reshape_like if is_flattened else known_like)(sums, like)
+
+
 # The ufuncs' own methods skip NumPy's Python wrappers.
-SUM = _reduction("sum", np.add.reduce)
-PROD = _reduction("prod", np.multiply.reduce)
-MAX = _reduction("max", np.maximum.reduce, has_identity=False)
-MIN = _reduction("min", np.minimum.reduce, has_identity=False)
-ANY = _reduction("any")
-ALL = _reduction("all")
-ARGMAX = _reduction("argmax", has_identity=False, one_axis=True)
-ARGMIN = _reduction("argmin", has_identity=False, one_axis=True)
-MEAN = _reduction("mean", _average(np.mean))
-VAR = _reduction("var", _average(np.var))
-STD = _reduction("std", _average(np.std))
+SUM = _reduction("sum", partials(_sum_gradient), np.add.reduce)
+PROD = _reduction("prod", partials(_product_gradient), np.multiply.reduce)
+MAX = _reduction("max", partials(_extreme_gradient), np.maximum.reduce, has_identity=False)
+MIN = _reduction("min", partials(_extreme_gradient), np.minimum.reduce, has_identity=False)
+ANY = _reduction("any", CONSTANT)
+ALL = _reduction("all", CONSTANT)
+ARGMAX = _reduction("argmax", CONSTANT, has_identity=False, one_axis=True)
+ARGMIN = _reduction("argmin", CONSTANT, has_identity=False, one_axis=True)
+MEAN = _reduction("mean", partials(_mean_gradient), _average(np.mean))
+VAR = _reduction("var", partials(_variance_gradient), _average(np.var))
+STD = _reduction("std", partials(_deviation_gradient), _average(np.std))
+COUNT = Op(
+    "count",
+    lambda source, axis: np.array(_count(source.shape, axis), np.int64),
+    no_extents,
+    lambda inputs, outputs, axis: (inputs, [np.dtype(np.int64)]),
+    gradient=CONSTANT,
+    returns_scalar=True,
+    shape_only=True,
+    work=lambda inputs, outputs: 1,
+)
+COFACTORS = Op(
+    "cofactors",
+    _cofactors,
+    like_first,
+    like_first,
+    gradient=Gradient(_cofactors_gradient, keeps_inputs),
+)
 CUMSUM = Op(
     "cumsum",
     np.cumsum,
     forward(_cumulative_shape),
     forward(_dtype_rule(np.cumsum)),
+    gradient=partials(_cumsum_gradient),
     fills_out=True,
 )

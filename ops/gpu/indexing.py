@@ -14,7 +14,7 @@ import numpy as np
 
 from ndflow.ops.families import indexing
 from ndflow.ops.families.indexing import Indices, Key, Mask
-from ndflow.ops.gpu.elementwise import apply, converted, copy, packed, sortable
+from ndflow.ops.gpu.elementwise import apply, choose, converted, copy, packed, sortable
 from ndflow.ops.gpu.runs import Run, Steps
 from ndflow.ops.registry import Slice
 from ndflow.ops.shapes import FixedShape
@@ -115,23 +115,67 @@ def scatter(
     run: Run, target: DeviceBuffer, value: DeviceBuffer, *arrays: DeviceBuffer, key: Key
 ) -> Steps[None]:
     picked = yield from _pick(run, target, arrays, key)
-    rows = run.cupy.empty((picked.indices[0].size, *picked.kept), target.dtype)
-    arranged = picked.arranged(rows)
-    indexing.check_fits(value.shape, arranged.shape)
-    if rows.size:
-        copy(run.card, value, arranged)
+    if (rows := _as_rows(run, picked, value)).size:
         if value.size > 1 and Indices in map(type, key):
             rows = rows[_last_of_each(run, picked)]
         picked.view[picked.indices] = rows
 
 
-def _last_of_each(run: Run, picked: _Picked) -> DeviceBuffer:
-    """Return, for each index, the position of the last that is equal to it: NumPy's winner."""
-    card, cupy = run.card, run.cupy
+def scatter_add(
+    run: Run, target: DeviceBuffer, value: DeviceBuffer, *arrays: DeviceBuffer, key: Key
+) -> Steps[None]:
+    picked = yield from _pick(run, target, arrays, key)
+    if (rows := _as_rows(run, picked, value)).size:
+        if Indices in map(type, key):
+            rows = _total_of_each(run, picked, rows)
+        picked.view[picked.indices] = apply(run.card, np.add, picked.view[picked.indices], rows)
+
+
+def _as_rows(run: Run, picked: _Picked, value: DeviceBuffer) -> DeviceBuffer:
+    """Return a copy of the value to be written, with one row for each index."""
+    rows = run.cupy.empty((picked.indices[0].size, *picked.kept), picked.view.dtype)
+    arranged = picked.arranged(rows)
+    indexing.check_fits(value.shape, arranged.shape)
+    copy(run.card, value, arranged)
+    return rows
+
+
+def _total_of_each(run: Run, picked: _Picked, rows: DeviceBuffer) -> DeviceBuffer:
+    """Return, for each index, the sum of the rows of all that are equal to it.
+
+    Atomic additions would round differently on each run, so this sorts and adds in a fixed tree.
+    """
+    card, flat = run.card, _flat_indices(run, picked)
+    order = run.cupy.argsort(flat)
+    ordered, sums = flat[order], rows[order]
+    for doubling in range((flat.size - 1).bit_length()):
+        early, late = slice(-(1 << doubling)), slice(1 << doubling, None)
+        same = apply(card, np.equal, ordered[late], ordered[early])[:, *[None] * len(picked.kept)]
+        added = apply(card, np.add, sums[late], sums[early])
+        copy(card, choose(card, same, added, sums[late]), sums[late])
+    return sums[apply(card, np.subtract, run.cupy.searchsorted(ordered, flat, "right"), 1)]
+
+
+def last_writes(run: Run, like: Any, *arrays: DeviceBuffer, key: Key) -> Steps[DeviceBuffer]:
+    picked = yield from _pick(run, like, arrays, key)
+    rows = run.cupy.empty((count := picked.indices[0].size, *picked.kept), bool)
+    if rows.size:
+        is_last = apply(run.card, np.equal, _last_of_each(run, picked), run.cupy.arange(count))
+        copy(run.card, is_last[:, *[None] * len(picked.kept)], rows)
+    return picked.arranged(rows)
+
+
+def _flat_indices(run: Run, picked: _Picked) -> DeviceBuffer:
     flat: Any = np.zeros((), _INDEX)
     for indices, extent in zip(picked.indices, picked.view.shape, strict=False):
-        earlier = apply(card, np.multiply, flat, extent)
-        flat = apply(card, np.add, earlier, apply(card, np.remainder, indices, extent))
+        earlier = apply(run.card, np.multiply, flat, extent)
+        flat = apply(run.card, np.add, earlier, apply(run.card, np.remainder, indices, extent))
+    return flat
+
+
+def _last_of_each(run: Run, picked: _Picked) -> DeviceBuffer:
+    """Return, for each index, the position of the last that is equal to it: NumPy's winner."""
+    card, cupy, flat = run.card, run.cupy, _flat_indices(run, picked)
     order = cupy.argsort(flat)  # It is stable.
     return order[apply(card, np.subtract, cupy.searchsorted(flat[order], flat, "right"), 1)]
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ndflow.ops.families import creation, masks, ordering, reductions
+from ndflow.ops.families import creation, custom, like, masks, ordering, reductions
 from ndflow.ops.families.elementwise import ROUND
-from ndflow.ops.families.indexing import ASSIGN, GATHER, SCATTER, TAKE
-from ndflow.ops.families.products import MATMUL
+from ndflow.ops.families.indexing import ASSIGN, GATHER, LAST_WRITES, SCATTER, SCATTER_ADD, TAKE
+from ndflow.ops.families.products import AS_MATRIX, MATMUL
 from ndflow.ops.gpu import elementwise, indexing
 from ndflow.ops.gpu.elementwise import apply, choose, converted, copy, packed, sortable
 from ndflow.ops.gpu.runs import Run, Steps
@@ -175,6 +175,32 @@ def _cumsum(
     return copy(run.card, run.cupy.cumsum(source, axis), out)
 
 
+def _sum_like(run: Run, model: Any, source: DeviceBuffer) -> DeviceBuffer:
+    axes = like.stretched(source.shape, model.shape)
+    if not source.size:
+        return converted(run.card, np.zeros((), source.dtype), shape=model.shape)
+    total = _reduce(reductions.SUM, run, source, axis=axes) if axes else source
+    return _reshape_like(run, model, total)
+
+
+def _reshape_like(run: Run, model: Any, source: DeviceBuffer) -> DeviceBuffer:
+    return packed(run.card, source).reshape(model.shape)
+
+
+def _as_matrix(run: Run, operand: Any, source: DeviceBuffer, *, axis: int) -> DeviceBuffer:
+    return source[..., None, *[slice(None)] * (-axis - 1)] if operand.ndim == 1 else source
+
+
+def _after_shape(kernel: Kernel) -> Kernel:
+    """For an op whose first input lends only its shape: bring the others to the device."""
+
+    def placed(run: Run, model: Any, *others: Any, **attributes: Any) -> Any:
+        others = tuple(converted(run.card, x) if isinstance(x, np.ndarray) else x for x in others)
+        return kernel(run, model, *others, **attributes)
+
+    return placed
+
+
 _EXTREMES = reductions.MAX, reductions.MIN, reductions.ARGMAX, reductions.ARGMIN
 _REDUCTIONS = (
     *(reductions.SUM, reductions.PROD, reductions.ANY, reductions.ALL),
@@ -186,7 +212,14 @@ _KERNELS: dict[Op, Kernel] = {
     ASSIGN: lambda run, target, value, **attributes: copy(run.card, value, target),
     GATHER: indexing.gather,
     SCATTER: indexing.scatter,
+    SCATTER_ADD: indexing.scatter_add,
     TAKE: indexing.take,
+    LAST_WRITES: _after_shape(indexing.last_writes),
+    AS_MATRIX: _after_shape(_as_matrix),
+    custom.CHECK_SHAPE: _after_shape(lambda run, model, source, what: source),
+    like.SUM_LIKE: _after_shape(_sum_like),
+    like.RESHAPE_LIKE: _after_shape(_reshape_like),
+    like.BROADCAST_LIKE: lambda run, model, source: converted(run.card, source, shape=model.shape),
     MATMUL: _matmul,
     ROUND: _round,
     creation.ARANGE: _arange,
