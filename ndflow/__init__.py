@@ -152,6 +152,7 @@ from ndflow._functions.shaping import (
     swapaxes,
     transpose,
 )
+from ndflow._graph import Graph, symbol
 from ndflow._ndarray import NDArray
 from ndflow._push import push, push_async
 from ndflow._register import register_op
@@ -167,6 +168,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Cancelled",
+    "Graph",
     "NDArray",
     "abs",
     "absolute",
@@ -312,6 +314,7 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "symbol",
     "take",
     "tan",
     "tanh",

@@ -10,6 +10,7 @@ import numpy as np
 from ndflow._convert import NUMBER_TYPES, Handle, device_of, to_value
 from ndflow._ndarray import wrap
 from ndflow._trees import leaves, matching_leaves, rebuild
+from ndflow.engine._site import user_site
 from ndflow.ops.control import calls
 from ndflow.ops.control.binding import SignatureError
 from ndflow.ops.control.kernels import check_limit
@@ -37,7 +38,7 @@ def foreach(
     def step(parameters: Sequence[Value]) -> list[Operand]:
         return loop.flatten(body(*_nest([data, init_states], parameters)))
 
-    results = calls.foreach(step, loop.operands(sequences), loop.operands(states), loop.names)
+    results = calls.foreach(step, loop.operands(sequences), loop.operands(states), loop.form)
     return loop.nest(results)
 
 
@@ -70,7 +71,7 @@ def while_loop(
         return loop.flatten(func(*arguments(parameters)))
 
     limit = _limit(max_iterations, loop.device)
-    return loop.nest(calls.while_loop(test, step, loop.operands(variables), limit, loop.names))
+    return loop.nest(calls.while_loop(test, step, loop.operands(variables), limit, loop.form))
 
 
 def cond(pred: Any, then_func: Callable[[], Any], else_func: Callable[[], Any]) -> Any:
@@ -94,7 +95,9 @@ def cond(pred: Any, then_func: Callable[[], Any], else_func: Callable[[], Any]) 
         return _operands("cond", matching_leaves(else_func(), model, "result", rule), device)
 
     (predicate,) = _operands("cond", {"pred": pred}, device)
-    results = calls.cond(predicate, [first, second], lambda: list(leaves(model, "result")))
+    results = calls.cond(
+        predicate, [first, second], lambda: list(leaves(model, "result")), user_site()
+    )
     return _nest(model, results)
 
 
@@ -129,7 +132,11 @@ class _Loop:
         variables = matching_leaves(following, self._variables, self._name, rule)
         return self.operands({**leaves(self._outputs, "step_output"), **variables})
 
-    def names(self) -> list[str]:
+    @property
+    def form(self) -> calls.Form:
+        return calls.Form(self._names, user_site())
+
+    def _names(self) -> list[str]:
         return [*leaves(self._outputs, "step_output"), *leaves(self._variables, self._name)]
 
     def nest(self, results: Sequence[Value]) -> tuple[Any, Any]:

@@ -3,22 +3,26 @@
 Python code is imperative and the graph is not. A `Cell` bridges them: it stands for one piece of
 memory and names the slot with its current contents, and placeholders are views of cells. So a
 write through one view is seen through all the others, as with real arrays.
+
+A *symbol* is a placeholder that belongs to no function. Its slots are `Term`s, and each call on
+symbols is a small capture of its own.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from ndflow.engine._site import Site
-from ndflow.ops.families.views import STRIDED
+from ndflow.engine._site import Site, user_site
+from ndflow.ops.families.views import DETACH, STRIDED
 from ndflow.ops.graph import UPDATE, Graph, GraphBuilder
 from ndflow.ops.registry import Call
 from ndflow.ops.shapes import Shape
-from ndflow.ops.values import Kind, Step, Type, Value, with_operands
+from ndflow.ops.terms import Term, TermBuilder
+from ndflow.ops.values import IMMUTABLE, Kind, Step, Type, Value, with_operands
 from ndflow.ops.view import TrackedChunk, View
 from ndflow.storage.device import Device
 from ndflow.storage.layout import Layout
@@ -30,6 +34,8 @@ taping: ContextVar[Any] = ContextVar("ndflow.taping", default=None)
 
 
 class Cell:
+    history: Any = None  # as on a chunk
+
     def __init__(self, capture: Capture, type: Type, slot: int, outer: Base | None = None) -> None:
         # Weak, or the cycle would keep closed-over arrays until the garbage collector came.
         self.capture = weakref.ref(capture)
@@ -40,6 +46,10 @@ class Cell:
     @property
     def is_written(self) -> bool:
         return self.slot != self.first_slot
+
+    @property
+    def is_symbolic(self) -> bool:
+        return isinstance(self.slot, Term)
 
 
 Base: TypeAlias = TrackedChunk | Cell
@@ -81,43 +91,90 @@ def memory_of(value: Value) -> Base:
     return value.chunk if isinstance(value, View) else origin(value.cell)
 
 
+def whole(base: Base) -> Value:
+    return Placeholder(base) if isinstance(base, Cell) else View(base, base.shape)
+
+
+def base_of(value: Value) -> Base:
+    """Return what stands for a value's memory here: under capture, a cell of this function."""
+    assert isinstance(value, View | Placeholder)
+    base = value.chunk if isinstance(value, View) else value.cell
+    recording = active.get()
+    return base if recording is None else recording.cell_for(base)
+
+
+def path_of(value: Value, site: Site | None = None) -> tuple[Step, ...]:
+    """Return the view ops that lead from a value's base to the value."""
+    path = value.steps
+    if (layout := value.layout) is not None:
+        path = Step(Call(STRIDED, {"window": layout}, site), layout.shape), *path
+    return (*path, Step(Call(DETACH, {}, site), value.shape)) if value.is_detached else path
+
+
+def is_symbol(value: Value) -> bool:
+    return type(value) is Placeholder and value.cell.is_symbolic
+
+
+def symbol(name: str, type: Type) -> Placeholder:
+    return Placeholder(Cell(Capture(user_site(), symbolic=True), type, Term.new(type, name)))
+
+
+def current(values: Iterable[Value]) -> Capture | None:
+    """Return what records a call on `values`, or None if the call is to run."""
+    recording = active.get()
+    if recording is None:
+        for value in values:
+            if type(value) is Placeholder:
+                if not value.cell.is_symbolic:
+                    raise escaped()
+                recording = recording or Capture(user_site(), symbolic=True)
+    return recording
+
+
 def refuse(what: str, advice: str) -> None:
     """Raise if a function is being captured."""
     if active.get() is not None:
-        raise RuntimeError(f"{what} cannot be captured in a loop body or a branch; {advice}")
+        raise RuntimeError(
+            f"{what} cannot be captured in a loop body, a branch or a compiled function; {advice}"
+        )
 
 
 def escaped() -> RuntimeError:
     return RuntimeError(
-        "this array is a placeholder from a loop body or a branch, and has no value outside that "
-        "function; return it from the function, instead of assigning it to an outside name"
+        "this array is a symbol, which has a value only inside nd.Graph, or a placeholder from a "
+        "captured function, and has no value outside that function; return it from the function, "
+        "instead of assigning it to an outside name"
     )
 
 
 class Capture:
     """The recording of one function."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, *, symbolic: bool = False) -> None:
         self.site = site
         self.parent = active.get()
+        self.is_paused: bool = self.parent is not None and self.parent.is_paused  # by autograd
+        self._is_symbolic = symbolic
         self.parameters: list[Placeholder] = []
         self.results: list[Placeholder] = []
         self.closures: dict[Base, Cell] = {}
         # Of real memory, here and in nested functions. A footprint maps to whether it is written.
         self.footprints: dict[Footprint, bool] = {}
         self.read_by_python: set[TrackedChunk] = set()
-        self._builder = GraphBuilder()
+        self._builder = TermBuilder() if symbolic else GraphBuilder()
         self._result_slots: list[int] = []
-        self._open = False
+        self._open = symbolic
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        token = active.set(self)
+        # The op that runs the function goes on the tape as a whole.
+        token, tape = active.set(self), taping.set(None)
         self._open = True
         try:
             yield
         finally:
             self._open = False
+            taping.reset(tape)
             active.reset(token)
 
     def add_parameter(self, type: Type, kind: Kind) -> None:
@@ -134,22 +191,32 @@ class Capture:
 
     def record_write(self, call: Call, target: Value, inputs: Sequence[Value]) -> None:
         placeholder = self.adopt(target)
-        cell = placeholder.cell
+        cell = self.writable(placeholder.cell)
         others = [self.read(value) for value in (*placeholder.operands, *inputs)]
-        update = Call(UPDATE, {"steps": self._path(placeholder), "write": call}, call.site)
+        update = Call(UPDATE, {"steps": path_of(placeholder, self.site), "write": call}, call.site)
         (cell.slot,) = self._builder.add_node(update, [cell.slot, *others], [cell.type])
         if isinstance(base := origin(cell), TrackedChunk):
             self.footprints[base, placeholder.layout] = True
 
     def read(self, value: Value) -> int:
         """Return a slot with the contents that `value` has at this point of the function."""
-        placeholder = self.adopt(value)
+        placeholder = self.adopt(value.detached() if self.is_paused else value)
         slot = placeholder.cell.slot
-        for step, operands in with_operands(self._path(placeholder), placeholder.operands):
+        for step, operands in with_operands(path_of(placeholder, self.site), placeholder.operands):
             inputs = [slot, *map(self.read, operands)]
-            type = Type(step.shape, placeholder.dtype, placeholder.device)
+            type = placeholder.type._replace(shape=step.shape)
             (slot,) = self._builder.add_node(step.call, inputs, [type])
+        if value.kind in IMMUTABLE:
+            self._builder.mark(slot, value.kind)
         return slot
+
+    def writable(self, cell: Cell) -> Cell:
+        if self._is_symbolic and cell.outer is not None:
+            raise TypeError(
+                "a symbol has no value to write to an array; write to another symbol, or use "
+                "nd.compile, whose functions may write to arrays"
+            )
+        return cell
 
     def adopt(self, value: Value) -> Placeholder:
         """Return `value` as a placeholder of this function, closing over it if it is not one."""
@@ -163,9 +230,12 @@ class Capture:
         placeholder.shape, placeholder.layout = value.shape, value.layout
         placeholder.steps, placeholder.operands = value.steps, value.operands
         placeholder.geometry = value.geometry
+        placeholder.is_detached, placeholder.maker = value.is_detached, value.maker
         return placeholder
 
     def cell_for(self, base: Base) -> Cell:
+        if self._open and isinstance(base, Cell) and base.is_symbolic:
+            return base if self._is_symbolic else self._closure(base)
         if not self._open or (isinstance(base, Cell) and not self._is_within(base.capture())):
             raise escaped()
         if isinstance(base, Cell) and base.capture() is self:
@@ -181,8 +251,13 @@ class Capture:
 
     def _closure(self, base: Base) -> Cell:
         if base not in self.closures:
-            type = base.type if isinstance(base, Cell) else View(base, base.shape).type
-            self.closures[base] = Cell(self, type, self._builder.add_slot(type), base)
+            array = whole(base)
+            slot = (
+                Term.new(array.type, array)
+                if self._is_symbolic and isinstance(array, View)
+                else self._builder.add_slot(array.type)
+            )
+            self.closures[base] = Cell(self, array.type, slot, base)
         return self.closures[base]
 
     def _is_within(self, other: Capture | None) -> bool:
@@ -190,10 +265,3 @@ class Capture:
         while capture is not None and capture is not other:
             capture = capture.parent
         return capture is not None
-
-    def _path(self, placeholder: Placeholder) -> tuple[Step, ...]:
-        """Return the view ops that lead from a placeholder's cell to the placeholder."""
-        layout = placeholder.layout
-        if layout is None:
-            return placeholder.steps
-        return Step(Call(STRIDED, {"window": layout}, self.site), layout.shape), *placeholder.steps

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ndflow.engine._site import Site, user_site
 from ndflow.ops import capture, eager
 from ndflow.ops.capture import Placeholder
 from ndflow.ops.families.creation import EXTENT
@@ -28,7 +29,7 @@ from ndflow.ops.registry import (
     substitute,
 )
 from ndflow.ops.shapes import check_axis
-from ndflow.ops.values import IMMUTABLE, Kind, Value
+from ndflow.ops.values import IMMUTABLE, Kind, Type, Value
 from ndflow.ops.view import View, constant
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
@@ -37,6 +38,7 @@ Number: TypeAlias = bool | int | float | complex
 Operand: TypeAlias = Value | Number
 
 _WEAK_TYPES: dict[str, Promotable] = {"b": np.dtype(bool), "i": int, "f": float, "c": complex}
+_tape = capture.taping.get
 
 
 class Output(NamedTuple):
@@ -54,17 +56,22 @@ def apply(
 ) -> list[Value]:
     """Call an op that makes new arrays: on `device` if given, or else where its inputs are."""
     call, late = _call(op, attributes)
-    device = device or common_device(op.name, inputs)
-    inputs = [*inputs, *late]
-    recording = capture.active.get()
+    return start(call, [*inputs, *late], device or common_device(op.name, inputs))
+
+
+def start(call: Call, inputs: Sequence[Value], device: Device) -> list[Value]:
+    """The rest of `apply`, once the late inputs follow the others."""
+    recording = capture.current(inputs)
     results: list[Value]
     if recording is None:
-        results = [*eager.compute(call, as_views(inputs), device)]
+        results = [*eager.compute(call, inputs, device)]  # type: ignore[arg-type]
     else:
-        types = plan_for(call, inputs, device).types
+        types = _result_types(call, inputs, device)
         results = [*recording.record(call.located(), list(map(recording.read, inputs)), types)]
-    if op.returns_scalar and results[0].shape == ():
+    if call.op.returns_scalar and results[0].shape == ():
         results[0].kind = Kind.SCALAR
+    if tape := _tape():
+        tape.record(call, inputs, results)
     return results
 
 
@@ -78,21 +85,23 @@ def apply_into(
     """Call an op that has one result, and write that to `out`, as one atomic update."""
     call, late = _call(op, attributes)
     device = device or common_device(op.name, inputs)
-    (result,) = plan_for(call, [*inputs, *late], device).types
-    if not np.can_cast(result.dtype, out.target.dtype, "same_kind"):
-        raise TypeError(
-            f"{op.name}: cannot cast the result from {result.dtype} to {out.target.dtype} with "
-            "casting rule 'same_kind'; compute a new array, or convert with astype"
-        )
-    how = {"fit": out.fit, "of": op.name}
-    if is_capturing():
-        write(ASSIGN, out.target, apply(op, inputs, attributes, device), how)
-    else:
-        check_writable(out.target)
-        common_device(op.name, [out.target, *inputs])
-        target, *views = as_views([out.target, *inputs, *late])
-        eager.compute_into(call, views, device, Call(ASSIGN, how), target)
-    return out.target
+    target, assignment = out.target, Call(ASSIGN, {"fit": out.fit, "of": op.name})
+    (result,) = _result_types(call, [*inputs, *late], device)
+    check_cast(op.name, result.dtype, target.dtype)
+    check_writable(target)
+    tape = _tape()
+    if tape and tape.follows([target, *inputs]):
+        inputs = tape.shield(op, inputs, target)
+    elif capture.current([target, *inputs, *late]) is None:
+        common_device(op.name, [target, *inputs])
+        first, *views = as_views([target, *inputs, *late])
+        if first.chunk.history:
+            plan_for(assignment, [first, View.new(result)], device)
+            announce_write(first, op.name)
+        eager.compute_into(call, views, device, assignment, first)
+        return target
+    start_write(assignment, target, start(call, [*inputs, *late], device))
+    return target
 
 
 def apply_elementwise(
@@ -100,33 +109,44 @@ def apply_elementwise(
 ) -> Value:
     """Call an elementwise op, on arrays and on Python numbers, which promote weakly."""
     device = common_device(op.name, [item for item in operands if isinstance(item, Value)])
-    try:
-        dtypes = op.promote(*map(promotable, operands))
-    except TypeError as error:
-        raise named(error, op.name) from None
-    inputs = []
-    for operand, dtype in zip(operands, dtypes, strict=True):
-        if op.compares and dtype.kind in "iu" and promotable(operand) is int:
-            inputs.append(_for_comparison(operand, dtype, device))
-        else:
-            inputs.append(as_dtype(op.name, operand, dtype, device))
+    inputs = promoted(op, operands, device)
     if out is not None:
         return apply_into(op, inputs, None, device, out)
-    return apply(op, inputs, None, device)[0]
+    return start(Call(op, {}), inputs, device)[0]
+
+
+def promoted(op: ElementwiseOp, operands: Sequence[Operand], device: Device) -> list[Value]:
+    """Give the Python numbers among `operands` the dtypes that they are computed in."""
+    given = list(map(promotable, operands))
+    for dtype in given:
+        if dtype is None:  # It is a symbol's, so the numbers stay weak until the graph runs.
+            return [as_value(operand, device) for operand in operands]
+    try:
+        dtypes = op.promote(*given)
+    except TypeError as error:
+        raise named(error, op.name) from None
+    return [
+        _for_comparison(operand, dtype, device)
+        if op.compares and dtype.kind in "iu" and before is int
+        else as_dtype(op.name, operand, dtype, device)
+        for operand, before, dtype in zip(operands, given, dtypes, strict=True)
+    ]
 
 
 def take_view(op: ViewOp, source: Value, attributes: Attributes) -> Value:
     """Apply a view op. Nothing runs, unless it takes a copy, as it does of a sparse array."""
-    if source.stype in SPARSE:
-        return apply(op, [source], attributes)[0].with_kind(Kind.READ_ONLY)
     call, late = _call(op, attributes)
-    recording = capture.active.get()
-    if recording is None:
-        as_views([source, *late])
-    elif late:
+    return start_view(call, source, late)
+
+
+def start_view(call: Call, source: Value, late: Sequence[Value]) -> Value:
+    if source.stype in SPARSE:
+        return start(call, [source, *late], source.device)[0].with_kind(Kind.READ_ONLY)
+    recording = capture.current([source, *late])
+    if recording is not None and late:
         source = recording.adopt(source)
     # A view keeps its late integers, so they must not change. A scalar has no memory to share.
-    operands = [value if value.kind in IMMUTABLE else copy(value) for value in late]
+    operands = [x if x.kind in IMMUTABLE else copy(x).with_kind(Kind.SCALAR) for x in late]
     if recording is None:
         operands = [*map(eager.on_host, as_views(operands))]
     derived = None if source.kind in IMMUTABLE else source.derive(call, operands)
@@ -139,15 +159,39 @@ def write(op: WriteOp, target: Value, inputs: Sequence[Value], attributes: Attri
     """Call an op that writes into `target`."""
     check_writable(target)
     call, late = _call(op, attributes)
-    common_device(op.name, [target, *inputs])
-    inputs = [*inputs, *late]
-    recording = capture.active.get()
+    start_write(call, target, [*inputs, *late])
+
+
+def start_write(call: Call, target: Value, inputs: Sequence[Value]) -> None:
+    common_device(call.op.name, [target, *inputs[: len(inputs) - call.late]])
+    recording, tape = capture.current([target, *inputs]), _tape()
+    if recording or tape or capture.base_of(target).history:
+        _result_types(call, [target, *inputs], target.device)  # A refused call changes nothing.
+        if not (tape and tape.record_write(call, target, inputs)):
+            announce_write(target, call.op.name, call.site, is_whole=call.op is ASSIGN)
     if recording is None:
-        first, *others = as_views([target, *inputs])
-        eager.write(call, first, others)
+        eager.write(call, target, inputs)  # type: ignore[arg-type]
     else:
-        plan_for(call, [target, *inputs], target.device)
         recording.record_write(call.located(), target, inputs)
+
+
+def announce_write(
+    target: Value, name: str, site: Site | None = None, *, is_whole: bool = True
+) -> None:
+    """Every write that is not on the tape calls this first, so that no gradient comes out wrong.
+
+    `is_whole` tells whether it is sure to replace all of `target`.
+    """
+    if history := capture.base_of(target).history:
+        history.overwrite(target, name, site or user_site(), is_whole)
+
+
+def check_cast(name: str, result: DType | None, target: DType | None) -> None:
+    if result is not None and target is not None and not np.can_cast(result, target, "same_kind"):
+        raise TypeError(
+            f"{name}: cannot cast the result from {result} to {target} with "
+            "casting rule 'same_kind'; compute a new array, or convert with astype"
+        )
 
 
 def check_writable(target: Value) -> None:
@@ -194,8 +238,10 @@ def is_weak(operand: Operand) -> bool:
     return not isinstance(operand, Value) or operand.kind is Kind.WEAK
 
 
-def as_dtype(name: str, operand: Operand, dtype: DType, device: Device) -> Value:
+def as_dtype(name: str, operand: Operand, dtype: DType | None, device: Device) -> Value:
     """Convert a Python number, or a placeholder for one. An array is left as it is."""
+    if dtype is None:  # a symbol's
+        return as_value(operand, device)
     if not isinstance(operand, Value):
         try:
             return constant(operand, dtype, device)
@@ -237,6 +283,16 @@ def as_views(values: list[Value]) -> list[View]:
     return values  # type: ignore[return-value]
 
 
+def _result_types(call: Call, inputs: Sequence[Value], device: Device) -> Sequence[Type]:
+    """Check a call. With symbols among its inputs, it may leave more than shapes unknown."""
+    if not any(x.dtype is None or x.stype is None for x in inputs):
+        return plan_for(call, inputs, device).types
+    shapes = call.shapes([value.shape for value in inputs])
+    dtypes = call.dtypes([value.dtype for value in inputs])
+    unknown: Any = None
+    return [Type(*pair, device, unknown) for pair in zip(shapes, dtypes, strict=True)]
+
+
 def _for_comparison(operand: Operand, dtype: DType, device: Device) -> Value:
     """NumPy compares integers exactly, even one that does not fit the array's dtype."""
     if isinstance(operand, Value):
@@ -256,7 +312,7 @@ def _call(op: Op, attributes: Attributes | None) -> tuple[Call, list[Value]]:
     def extract(item: Any) -> Any:
         if not isinstance(item, Value):
             return item
-        if item.dtype.kind not in "iu" or item.shape not in ((), None):
+        if (item.dtype is not None and item.dtype.kind not in "iu") or item.shape not in ((), None):
             raise TypeError(
                 f"{op.name}: only a 0-d integer array can stand for an integer, "
                 f"got one of {item.dtype} with shape {item.shape}"

@@ -7,14 +7,15 @@ that it replaces is never used again, so running the nodes in order may update i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import attrs
 
 from ndflow.ops.registry import Call, Op
-from ndflow.ops.values import Type
+from ndflow.ops.values import Kind, Type
+from ndflow.ops.view import View
 
 # Its inputs are the base, the late inputs of the view `steps` that lead to the part written, and
 # the other inputs of `write`, which is the call of a write op. Whoever runs the graph applies it.
@@ -26,6 +27,13 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    @property
+    def subgraphs(self) -> list[Graph]:
+        """The functions of a control-flow op."""
+        items = self.call.attributes.values()
+        flat = [x for item in items for x in (item if type(item) is tuple else (item,))]
+        return [item for item in flat if isinstance(item, Graph)]
+
 
 @attrs.frozen(eq=False, slots=False)
 class Graph:
@@ -33,6 +41,15 @@ class Graph:
     inputs: tuple[int, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+    # The slots that are read as scalars, or as Python numbers.
+    kinds: Mapping[int, Kind] = attrs.Factory(dict)
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(
+            node.call.op.is_random or any(graph.is_random for graph in node.subgraphs)
+            for node in self.nodes
+        )
 
     @cached_property
     def expiries(self) -> list[list[int]]:
@@ -53,6 +70,7 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.types: list[Type] = []
         self._nodes: list[Node] = []
+        self._kinds: dict[int, Kind] = {}
 
     def add_slot(self, type: Type) -> int:
         self.types.append(type)
@@ -63,5 +81,17 @@ class GraphBuilder:
         self._nodes.append(Node(call, tuple(inputs), outputs))
         return outputs
 
+    def mark(self, slot: int, kind: Kind) -> None:
+        self._kinds[slot] = kind
+
     def build(self, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
-        return Graph(tuple(self.types), tuple(inputs), tuple(self._nodes), tuple(outputs))
+        types, nodes = tuple(self.types), tuple(self._nodes)
+        return Graph(types, tuple(inputs), nodes, tuple(outputs), self._kinds)
+
+
+class Program(NamedTuple):
+    """A graph whose first inputs are named, and whose others are `bound` to arrays."""
+
+    graph: Graph
+    names: tuple[str, ...]
+    bound: tuple[View, ...]

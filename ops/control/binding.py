@@ -48,16 +48,29 @@ class Binding:
     """The captured functions of one op. All their graphs take the same closures."""
 
     def __init__(self, recordings: Sequence[Capture]) -> None:
-        self._site = recordings[0].site
+        self.recordings = recordings
+        self.site = recordings[0].site
         cells = [item for recording in recordings for item in recording.closures.items()]
-        self._closures = list(dict.fromkeys(base for base, _ in cells))
+        bases = list(dict.fromkeys(base for base, _ in cells))
+        self.closures = list(map(capture.whole, bases))
         self.written: list[Base] = list(dict.fromkeys(b for b, cell in cells if cell.is_written))
-        self.graphs: list[Graph] = [r.graph(self._closures, self.written) for r in recordings]
+        self.written_positions = tuple(map(bases.index, self.written))
+        self.graphs: list[Graph] = [r.graph(bases, self.written) for r in recordings]
+        self._bases = bases
         self._footprints: dict[Footprint, bool] = {}
-        self._read_by_python: set[TrackedChunk] = set()
+        self.read_by_python: set[TrackedChunk] = set()
         for recording in recordings:
             _merge(self._footprints, recording.footprints)
-            self._read_by_python |= recording.read_by_python
+            self.read_by_python |= recording.read_by_python
+
+    def regions(self, *, written: bool) -> list[View]:
+        """Return the real memory that the functions write, or else that which they only read."""
+        views = []
+        for (chunk, layout), is_written in self._footprints.items():
+            if is_written == written:
+                views.append(View(chunk, layout.shape if layout else chunk.shape))
+                views[-1].layout = layout
+        return views
 
     def apply(
         self,
@@ -67,34 +80,37 @@ class Binding:
         attributes: Attributes,
     ) -> list[Value]:
         """Push the op, or add it to the function that is being captured around it."""
-        if self._read_by_python.intersection(self.written):
+        if self.read_by_python.intersection(self.written):
             raise RuntimeError(
                 f"{op.name}: a function both writes to an array and converts it to a Python value, "
                 "which would be frozen at capture; keep it as an array, and branch with nd.cond"
             )
-        written = tuple(map(self._closures.index, self.written))
-        interface = Interface(len(operands), tuple(result.type for result in results), written)
-        call = Call(op, {**attributes, "interface": interface}, self._site)
-        outer = capture.active.get()
-        values = self._push(call, operands) if outer is None else self._add(call, operands, outer)
+        types = tuple(result.type for result in results)
+        interface = Interface(len(operands), types, self.written_positions)
+        call = Call(op, {**attributes, "interface": interface}, self.site)
+        inputs = [*operands, *self.closures]
+        outer = capture.current(inputs)
+        tape = capture.taping.get()
+        if tape and tape.follows(inputs):
+            return list(tape.record_control(self, call, operands, results))
+        values: Sequence[Value]
+        if outer is None:
+            reads, writes = self.regions(written=False), self.regions(written=True)
+            for view in writes:
+                dispatch.announce_write(view, op.name, self.site, is_whole=False)
+            values = Driver(call, dispatch.as_views(inputs)).push(reads, writes)
+        else:
+            values = self._add(call, operands, outer)
         return [value.with_kind(r.kind) for value, r in zip(values, results, strict=True)]
 
-    def _push(self, call: Call, operands: Sequence[Value]) -> Sequence[Value]:
-        closures = [View(c, c.shape) for c in self._closures if isinstance(c, TrackedChunk)]
-        reads: list[View] = []
-        writes: list[View] = []
-        for (chunk, layout), is_written in self._footprints.items():
-            view = View(chunk, layout.shape if layout else chunk.shape)
-            view.layout = layout
-            (writes if is_written else reads).append(view)
-        return Driver(call, [*dispatch.as_views([*operands]), *closures]).push(reads, writes)
-
     def _add(self, call: Call, operands: Sequence[Value], outer: Capture) -> Sequence[Value]:
+        updated = [outer.writable(outer.cell_for(base)) for base in self.written]
+        for base in self.written:
+            dispatch.announce_write(capture.whole(base), call.op.name, self.site, is_whole=False)
         _merge(outer.footprints, self._footprints)
-        outer.read_by_python |= self._read_by_python
-        inputs = [*map(outer.read, operands), *(outer.cell_for(b).slot for b in self._closures)]
+        outer.read_by_python |= self.read_by_python
+        inputs = [*map(outer.read, operands), *(outer.cell_for(b).slot for b in self._bases)]
         types = call.attributes["interface"].results
-        updated = [outer.cell_for(base) for base in self.written]
         outputs = outer.record(call, inputs, [*types, *(cell.type for cell in updated)])
         for cell, version in zip(updated, outputs[len(types) :], strict=True):
             cell.slot = version.cell.slot

@@ -101,7 +101,7 @@ class Driver:
         sources = reads_of(operands)
         shapes = [access for view in (*reads, *writes) for access in view.prerequisites()]
         self._writes = list(map(_PossibleWrite, writes))
-        self._device = self._inputs[0].device
+        self._device = (self._inputs or self._results)[0].device
         op = self.call.op
         self._operation = Operation(
             op.name,
@@ -287,6 +287,7 @@ def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
     outer = view.chunk
     if outer not in shadows:
         chunk = shadows[outer] = TrackedChunk(outer.device, outer.dtype, view.chunk_shape())
+        chunk.stype = outer.stype
         if outer.buffer is not None:
             chunk.buffer = outer.buffer
         with lock:  # Others may be writing to other regions.

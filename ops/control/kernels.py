@@ -15,7 +15,7 @@ from ndflow.ops.families.indexing import ASSIGN, INDEX
 from ndflow.ops.gpu.loops import LoopKernel, Parts, kernel_for_loop
 from ndflow.ops.graph import Graph
 from ndflow.ops.registry import Call, Slice
-from ndflow.ops.shapes import Shape, compatible, may_be_one_element
+from ndflow.ops.shapes import Shape, compatible, may_be_one_element, size_of
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.device import pool_of
@@ -113,20 +113,33 @@ class _Stack:
         eager.write(call, _index(self._driver, rows, entry), [value])
 
 
+class _Chain(_Stack):
+    """A 1-D output of all the steps so far, joined end to end."""
+
+    def append(self, row: View) -> Steps[None]:
+        row = yield from self._driver.settle(row)
+        end = self.count + (size_of(row.shape) or 0)
+        self._store(self.extend((), end - self.count), Slice(self.count, end), row)
+        self.count = end
+
+
 class _Loop:
     """What the two loops share: variables carried from step to step, and stacked outputs.
 
     The op's results, and the body's, are the step outputs and then the variables.
     """
 
-    def __init__(
-        self, driver: Driver, body: Graph, names: Sequence[str], initial: Sequence[View], rows: int
-    ) -> None:
+    def __init__(self, driver: Driver, initial: Sequence[View], rows: int) -> None:
+        attributes = driver.call.attributes
+        names, self._joined = attributes["names"], attributes["joined"]
         self._driver = driver
-        self._body = body
+        self._body: Graph = attributes["body"]
         self._split = split = len(names) - len(initial)
         types = driver.interface.results
-        self._stacks = [_Stack(driver, names[i], types[i], rows) for i in range(split)]
+        self._stacks = [
+            (_Chain if i in self._joined else _Stack)(driver, names[i], types[i], rows)
+            for i in range(split)
+        ]
         self._names, self._types = names[split:], types[split:]
         self.variables = [driver.copy(*pair) for pair in zip(initial, self._types, strict=True)]
         self.steps = 0
@@ -160,7 +173,7 @@ class _Loop:
         self, test: Graph | None, data: Sequence[View], closures: Sequence[View]
     ) -> LoopKernel | None:
         parts = Parts(self._driver.call, test, self._body, data, self.variables, closures)
-        kernel = kernel_for_loop(parts, COND)
+        kernel = None if self._joined else kernel_for_loop(parts, COND)
         # A kernel cannot tell which of its ops would meet a failure.
         return None if kernel is None or self._driver.holds_failure() else kernel
 
@@ -195,13 +208,13 @@ def _foreach(
     operands: Sequence[View],
     closures: Sequence[View],
     *,
-    body: Graph,
-    names: Sequence[str],
     data_count: int,
+    keep_shapes: bool,
+    **shared: Any,
 ) -> Steps[list[View]]:
     data, initial = operands[:data_count], operands[data_count:]
     length = check_lengths([view.shape for view in data]) or 0
-    loop = _Loop(driver, body, names, initial, length)
+    loop = _Loop(driver, initial, length)
     kernel = loop.as_kernel(None, data, closures)
     while loop.steps < length:
         if kernel:
@@ -210,7 +223,7 @@ def _foreach(
         slices = [_index(driver, view, loop.steps) for view in data]
         # A slice of 1-D data is a scalar, which later writes to the data leave alone.
         slices = [view if view.shape else driver.copy(view) for view in slices]
-        yield from loop.advance(slices, closures, keep_shapes=True)
+        yield from loop.advance(slices, closures, keep_shapes=keep_shapes)
     return loop.results()
 
 
@@ -220,12 +233,11 @@ def _while_loop(
     closures: Sequence[View],
     *,
     test: Graph,
-    body: Graph,
-    names: Sequence[str],
     limited: bool,
+    **shared: Any,
 ) -> Steps[list[View]]:
     limit = check_limit((yield from driver.read(operands[-1]))) if limited else math.inf
-    loop = _Loop(driver, body, names, operands[: len(operands) - limited], rows=1)
+    loop = _Loop(driver, operands[: len(operands) - limited], rows=1)
     kernel = loop.as_kernel(test, (), closures)
     deadline = math.inf
     while loop.steps < limit:
@@ -252,11 +264,21 @@ def _cond(
     closures: Sequence[View],
     *,
     branches: tuple[Graph, Graph],
+    names: Sequence[str],
 ) -> Steps[list[View]]:
     branch = branches[0] if (yield from _truth(driver, operands[0])) else branches[1]
     return driver.replay(branch, closures, driver.path)[: len(driver.interface.results)]
 
 
+def _compiled(
+    driver: Driver, operands: Sequence[View], closures: Sequence[View], *, body: Graph
+) -> Steps[list[View]]:
+    """A compiled function may write to its arguments, so they too come as closures."""
+    yield from ()
+    return driver.replay(body, closures, driver.path)[: len(driver.interface.results)]
+
+
 FOREACH = ControlOp("foreach", _foreach, is_loop=True)
 WHILE_LOOP = ControlOp("while_loop", _while_loop, is_loop=True)
 COND = ControlOp("cond", _cond)
+COMPILED = ControlOp("compiled", _compiled)

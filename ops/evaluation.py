@@ -1,0 +1,121 @@
+"""Making a graph's calls again, as its function would: to run, to capture or to record them.
+
+This is how a graph takes on known types, and how it is differentiated. A running loop instead
+replays its body (`control.driver`), which checks nothing twice.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ndflow.ops import dispatch, keys
+from ndflow.ops.control import calls, kernels
+from ndflow.ops.control.binding import Function
+from ndflow.ops.control.driver import ControlOp
+from ndflow.ops.families.views import DETACH
+from ndflow.ops.graph import UPDATE, Graph, Node
+from ndflow.ops.registry import Call, ElementwiseOp, ViewOp
+from ndflow.ops.values import IMMUTABLE, Kind, Type, Value, with_operands
+
+
+def evaluate(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    slots: dict[int, Value] = {}
+
+    def store(numbers: Sequence[int], values: Sequence[Value]) -> None:
+        for slot, value in zip(numbers, values, strict=True):
+            kind = graph.kinds.get(slot, value.kind)
+            slots[slot] = value if value.kind in (kind, Kind.WEAK) else value.with_kind(kind)
+
+    store(graph.inputs, inputs)
+    for (call, sources, outputs), expired in zip(graph.nodes, graph.expiries, strict=True):
+        types = [graph.types[slot] for slot in outputs]
+        store(outputs, _call(call, [slots[slot] for slot in sources], types))
+        for slot in expired:
+            del slots[slot]
+    return [slots[slot] for slot in graph.outputs]
+
+
+def as_function(graph: Graph, closures: Sequence[Value], results: int) -> Function:
+    """Return a subgraph as the function that was captured, which has so many results."""
+    return lambda parameters: evaluate(graph, [*parameters, *closures])[:results]
+
+
+def redrawn(graph: Graph) -> Graph:
+    """Return the graph with new keys for its random ops, as another call of its function takes."""
+    if not graph.is_random:
+        return graph
+    renew = functools.cache(lambda old: keys.stream().next_key())
+
+    def change(item: Any) -> Any:
+        if isinstance(item, keys.Key):
+            return renew(item)
+        if type(item) is tuple:
+            return tuple(map(change, item))
+        if not (isinstance(item, Graph) and item.is_random):
+            return item
+        return attrs.evolve(item, nodes=tuple(map(change_node, item.nodes)))
+
+    def change_node(node: Node) -> Node:
+        attributes = {name: change(item) for name, item in node.call.attributes.items()}
+        return node._replace(call=node.call._replace(attributes=attributes))
+
+    renewed: Graph = change(graph)
+    return renewed
+
+
+def _call(call: Call, inputs: list[Value], types: Sequence[Type]) -> Sequence[Value]:
+    op = call.op
+    if isinstance(op, ViewOp):
+        return [_view(call, inputs[0], inputs[1:])]
+    if op is UPDATE:
+        _update(inputs[0], inputs[1:], **call.attributes)
+        return inputs[:1]
+    if isinstance(op, ControlOp):
+        return _control(call, inputs)
+    if isinstance(op, ElementwiseOp) and not call.attributes:
+        inputs = dispatch.promoted(op, inputs, types[0].device)
+    return dispatch.start(call, inputs, types[0].device)
+
+
+def _view(call: Call, source: Value, late: Sequence[Value]) -> Value:
+    return source.detached() if call.op is DETACH else dispatch.start_view(call, source, late)
+
+
+def _update(base: Value, others: list[Value], *, steps: Any, write: Call) -> None:
+    target = base.with_kind(Kind.WRITABLE) if base.kind in IMMUTABLE else base
+    for step, operands in with_operands(steps, others):
+        target = _view(step.call, target, operands)
+    value, *rest = others[sum(step.call.late for step in steps) :]
+    if name := write.attributes.get("of"):
+        dispatch.check_cast(name, value.dtype, target.dtype)
+    value = dispatch.as_dtype(write.op.name, value, target.dtype, target.device)
+    dispatch.check_writable(target)
+    dispatch.start_write(write, target, [value, *rest])
+
+
+def _control(call: Call, inputs: list[Value]) -> list[Value]:
+    attributes, site = call.attributes, call.where
+    interface = attributes["interface"]
+    operands, closures = inputs[: interface.operands], inputs[interface.operands :]
+    count = len(interface.results)
+    if call.op is kernels.COND:
+        branches = [as_function(branch, closures, count) for branch in attributes["branches"]]
+        results = calls.cond(operands[0], branches, lambda: attributes["names"], site)
+    else:
+        body = as_function(attributes["body"], closures, count)
+        form = calls.Form(lambda: attributes["names"], site, attributes["joined"])
+        if call.op is kernels.FOREACH:
+            data, states = (
+                operands[: attributes["data_count"]],
+                operands[attributes["data_count"] :],
+            )
+            results = calls.foreach(body, data, states, form, attributes["keep_shapes"])
+        else:
+            limit = operands.pop() if attributes["limited"] else None
+            test = as_function(attributes["test"], closures, 1)
+            results = calls.while_loop(test, body, operands, limit, form)
+    return [*results, *(closures[position] for position in interface.written)]
