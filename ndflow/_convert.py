@@ -16,12 +16,14 @@ from ndflow.ops.families.elementwise import ASTYPE, convert_into
 from ndflow.ops.families.indexing import Fit
 from ndflow.ops.families.ordering import STACK
 from ndflow.ops.gpu import sharing
-from ndflow.ops.plans import prepare_gpu
+from ndflow.ops.plans import prepare_gpu, refuse_sparse_on_gpu
 from ndflow.ops.shapes import as_integer
+from ndflow.ops.sparse.kernels import cast
 from ndflow.ops.values import Type, Value
 from ndflow.ops.view import View, quietly
 from ndflow.storage.device import Device, Gpu, card_of, choose_device, cpu
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, DType
+from ndflow.storage.sparse import from_scipy, is_scipy
 
 # Whatever NumPy accepts in these roles, and ndflow's arrays.
 ArrayLike: TypeAlias = Any
@@ -81,8 +83,11 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
         ]
         stacked = dispatch.apply(STACK, parts, {"axis": 0})[0]
         return convert(stacked, dtype, device, copy=False)
-    if not isinstance(data, np.ndarray) and (home := sharing.home_of(data)):
-        return convert(sharing.copy_of(data, home), dtype, device, copy=False)
+    if not isinstance(data, np.ndarray):
+        if home := sharing.home_of(data):
+            return convert(sharing.copy_of(data, home), dtype, device, copy=False)
+        if is_scipy(data):
+            return _upload_sparse(data, dtype, choose_device(device))
     host = data if isinstance(data, np.ndarray) else np.asarray(data, dtype)
     source_dtype, device = check_dtype(host.dtype), choose_device(device)
     dtype = source_dtype if dtype is None else dtype
@@ -99,6 +104,18 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
     return view if view.device is device else eager.upload(view, device)
 
 
+def _upload_sparse(data: Any, dtype: DType | None, device: Device) -> View:
+    refuse_sparse_on_gpu(device, "array")
+    source_dtype = check_dtype(data.dtype)
+    if is_large := data.nnz > UNPOOLED_ELEMENTS:
+        hold_back(uploading=True)
+    contents = quietly(lambda: cast(from_scipy(data), source_dtype if dtype is None else dtype))
+    view = View.new(Type(contents.shape, contents.dtype, device, contents.stype))
+    view.chunk.store_sparse(contents)
+    view.chunk.uncharged = contents.nbytes if is_large else 0
+    return view
+
+
 def holds_array(data: Any) -> bool:
     if not isinstance(data, list | tuple) or set(map(type, data)).issubset(NUMBER_TYPES):
         return False
@@ -107,7 +124,8 @@ def holds_array(data: Any) -> bool:
 
 def convert(value: Value, dtype: DType | None, device: Device | None, *, copy: bool) -> Value:
     """Return `value` with this dtype and on this device. None keeps what it has."""
-    if dtype is not None and dtype != value.dtype:
+    # A symbol's dtype may be None, which compares equal to float64.
+    if dtype is not None and (value.dtype is None or dtype != value.dtype):
         return dispatch.apply(ASTYPE, [value], {"dtype": dtype}, device)[0]
     return dispatch.copy(value, device) if copy or device not in (None, value.device) else value
 

@@ -18,9 +18,20 @@ from ndflow._convert import (
 )
 from ndflow.ops import dispatch
 from ndflow.ops.capture import memory_of
-from ndflow.ops.families.indexing import ASSIGN, GATHER, INDEX, SCATTER, Indices, Key, Mask
+from ndflow.ops.families.indexing import (
+    ASSIGN,
+    GATHER,
+    INDEX,
+    SCATTER,
+    Indices,
+    Key,
+    Mask,
+    free_axes,
+)
 from ndflow.ops.families.masks import BOOLEAN_MASK
+from ndflow.ops.inference import SPARSE
 from ndflow.ops.registry import Slice
+from ndflow.ops.sparse.choice import is_everything
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.ops.view import View
 from ndflow.storage.device import Device
@@ -47,7 +58,13 @@ def write(target: Value, index: Any, item: ArrayLike) -> None:
         value = dispatch.as_dtype("assign", operand, target.dtype, target.device)
     else:
         value = upload(item, target.dtype, target.device)
-    if arrays:
+    # A sparse array has no views to write through.
+    if target.stype in SPARSE and is_everything(key):
+        if target.shape is not None:
+            free_axes(key, len(target.shape))
+        dispatch.write(ASSIGN, target, [value], {"fit": "assign"})
+        return
+    if arrays or target.stype in SPARSE:
         # Which elements were written must still be known afterwards.
         arrays = [dispatch.copy(a) if memory_of(a) is memory_of(target) else a for a in arrays]
         dispatch.write(SCATTER, target, [value, *arrays], {"key": key})
@@ -96,6 +113,11 @@ def _parse(index: Any, device: Device) -> tuple[Key, list[Value]]:
                 array, extremes = index_array(entry, device)
             except TypeError:
                 raise _invalid(type(entry).__name__) from None
+            if array.dtype is None:
+                raise TypeError(
+                    "index: the dtype of this symbol is unknown, so it may be a mask or integers; "
+                    "give nd.symbol a dtype, or use nd.take or nd.boolean_mask"
+                )
             if array.dtype.kind not in "biu":
                 raise _invalid(str(array.dtype))
             key.append(Mask() if array.dtype.kind == "b" else Indices(extremes))
@@ -114,7 +136,8 @@ def _parse_slice(entry: slice) -> Slice:
 
 
 def _is_integer_scalar(value: Value) -> bool:
-    return value.kind in IMMUTABLE and value.dtype.kind in "iu" and value.shape == ()
+    is_integer = value.dtype is not None and value.dtype.kind in "iu"
+    return is_integer and value.kind in IMMUTABLE and value.shape == ()
 
 
 def _invalid(found: str) -> IndexError:

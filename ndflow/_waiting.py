@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -17,13 +18,15 @@ from ndflow.engine._waits import Wait, nothing, users_of
 from ndflow.ops import capture, dispatch, eager, recovery
 from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.gpu.sharing import DLPACK_CPU, DLPACK_CUDA, export
-from ndflow.ops.gpu.transfers import fetch
+from ndflow.ops.inference import CSR, SPARSE
 from ndflow.ops.registry import Call
 from ndflow.ops.shapes import is_fixed, size_of
+from ndflow.ops.tasks import host_copy
 from ndflow.ops.values import Kind
 from ndflow.ops.view import View, reads_of
 from ndflow.storage.device import Gpu, card_of, cpu
 from ndflow.storage.pool import Buffer
+from ndflow.storage.sparse import Sparse, to_scipy
 
 # An event loop hands a longer copy to a queue of its own, where no computation is in the way,
 # so that its other tasks stay on time.
@@ -46,7 +49,7 @@ class Waiting(Operators):
         value = self._value
         if is_fixed(value.shape):
             return value.shape
-        if value.shape is not None and dispatch.is_capturing():
+        if value.shape is not None and (dispatch.is_capturing() or capture.is_symbol(value)):
             return tuple(
                 self._wrap(dispatch.extent(value, axis).with_kind(Kind.WEAK)) if n is None else n
                 for axis, n in enumerate(value.shape)
@@ -140,6 +143,10 @@ class Waiting(Operators):
     ) -> Any:
         """Wait, and export a copy, or with `copy=False` the memory, for any stream to use."""
         view, own = self._real("DLPack"), self.__dlpack_device__()
+        if view.stype in SPARSE:
+            raise BufferError(
+                f"DLPack cannot hold a {view.stype} array; make it dense with tostype('default')"
+            )
         wanted = own if dl_device is None else tuple(dl_device)
         if wanted != own and (wanted != (DLPACK_CPU, 0) or copy is False):
             raise BufferError(f"an array on {view.device} cannot go to DLPack device {dl_device}")
@@ -176,14 +183,34 @@ class Waiting(Operators):
         return format(self._to_host("formatting"), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        return str(self.asnumpy()) if isinstance(self._value, View) else repr(self)
+        is_printed = isinstance(self._value, View) and self._value.stype not in SPARSE
+        return str(self.asnumpy()) if is_printed else repr(self)
 
     def __repr__(self) -> str:
         value = self._value
         if not isinstance(value, View):
             return f"NDArray(<placeholder>, shape={value.shape}, dtype={value.dtype})"
-        text = np.array_repr(self.asnumpy().view(_Printed))
+        if value.stype in SPARSE:
+            contents = self._sparse_contents("repr()")
+            text = (
+                f"NDArray(<{value.stype}, {contents.values.size} stored>, "
+                f"shape={contents.shape}, dtype={value.dtype})"
+            )
+        else:
+            text = np.array_repr(self.asnumpy().view(_Printed))
         return text if value.device is cpu(0) else f"{text[:-1]}, device={value.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle a sparse array as what it stores, by way of public names alone."""
+        value = self._value
+        if value.stype not in SPARSE:
+            return self.__reduce__()
+        nd = sys.modules["ndflow"]  # It is built on this class.
+        contents = self._sparse_contents("pickling").without_fill()
+        if value.stype == CSR:
+            return nd.array, (to_scipy(contents), value.dtype, value.device)
+        rows, values = contents.keys().copy(), contents.values.copy()
+        return nd.sparse.from_rows, (rows, values, contents.shape, value.device)
 
     def _real(self, purpose: str) -> View:
         """Return the view to wait for, or explain why there is none."""
@@ -208,6 +235,13 @@ class Waiting(Operators):
         assert is_fixed(settled.shape)
         return settled.shape
 
+    def _sparse_contents(self, purpose: str) -> Sparse:
+        """Wait, and return a sparse array's layout. That never changes, so it needs no copy."""
+        view = self._real(purpose)
+        contents: Sparse = Wait(reads_of([view]), view.contents).block()
+        self._value = view.settled()
+        return contents
+
     def _to_host(self, purpose: str) -> Buffer:
         view = self._real(purpose)
         # Whoever ends the last write makes the copy, and that may be an event loop.
@@ -225,7 +259,7 @@ def _queue_to_copy(view: View) -> str | None:
 
 def _copy(view: View) -> tuple[View, Buffer]:
     settled = view.settled()
-    return settled, fetch(settled)
+    return settled, host_copy(settled)
 
 
 # NumPy prints a subclass under its own name, and lines the rows up to match.

@@ -12,10 +12,13 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.engine._site import Site
 from ndflow.ops import fusion, inline, tasks
-from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.families.elementwise import COPY, UFUNCS
+from ndflow.ops.families.views import DETACH
 from ndflow.ops.gpu.transfers import TRANSFER
+from ndflow.ops.inference import DENSE
 from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import Call
+from ndflow.ops.sparse.kernels import COMBINE_INTO, TOSTYPE
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import View
 from ndflow.storage.device import Device, Gpu, cpu
@@ -43,6 +46,9 @@ def compute_into(
     """Start a call and the write of its result. No other thread's call comes between the two."""
     inputs = _within_reach(call, inputs, device)
     plan = plan_for(call, inputs, device)
+    if plan.sparse and plan.is_final and _is_sparse_update(call, inputs, target):
+        write(Call(COMBINE_INTO, {"ufunc": call.op.kernel}, call.site), target, inputs)
+        return
     result = View.new(plan.types[0])
     group = [Task(call, plan, inputs, [result]), _write_task(assignment, [target, result])]
     del result
@@ -53,6 +59,10 @@ def compute_into(
 
 def view(call: Call, source: View, operands: Sequence[View] = ()) -> View:
     """Apply a view op, to a copy if it cannot be a view of `source`."""
+    if source.chunk.stype != DENSE and call.op is DETACH:
+        return source
+    if source.chunk.stype != DENSE:
+        return compute(call, [source, *operands], source.device)[0]
     operands = [on_host(operand, call.site) for operand in operands]
     derived = source.derive(call, operands)
     if derived is None:
@@ -68,9 +78,21 @@ def upload(staged: View, device: Device) -> View:
 
 def on_host(view: View, site: Site | None = None) -> View:
     """Return a view whose buffer the host can read: itself, or a copy that is on its way."""
+    if view.chunk.stype != DENSE:
+        return compute(Call(TOSTYPE, {"stype": DENSE}, site), [view], view.device)[0]
     if type(view.device) is not Gpu or isinstance(view.chunk.buffer, np.ndarray):
         return view
     return _transfer(view, cpu(0), site)
+
+
+def _is_sparse_update(call: Call, inputs: Sequence[View], target: View) -> bool:
+    """Tell whether a call is `dense += sparse` or `-=`, which need touch only what is stored."""
+    return (
+        call.op in (UFUNCS[np.add], UFUNCS[np.subtract])
+        and inputs[0] is target
+        and target.stype == DENSE
+        and inputs[1].shape == target.shape
+    )
 
 
 def _shares_memory(first: Device, second: Device) -> bool:

@@ -148,6 +148,7 @@ def try_ufunc(
 def _find_small_buffer(value: Value) -> Buffer | None:
     if isinstance(value, View) and value.is_whole() and value.chunk.shape_variable is None:
         buffer = value.chunk.buffer
-        if buffer is not None and buffer.size <= INLINE_WORK and type(value.device) is not Gpu:
+        is_on_host = isinstance(buffer, np.ndarray) and type(value.device) is not Gpu
+        if is_on_host and buffer is not None and buffer.size <= INLINE_WORK:
             value.small_buffer = buffer
     return value.small_buffer

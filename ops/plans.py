@@ -1,4 +1,4 @@
-"""Plans: all that follows from a call's op, attributes, shapes and dtypes, worked out once."""
+"""Plans: all that follows from a call's op, attributes and input types, worked out once."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ndflow.ops.gpu import elementwise
-from ndflow.ops.inference import DENSE
+from ndflow.ops.inference import CSR, DENSE
 from ndflow.ops.native import launch
-from ndflow.ops.registry import Call, Op
+from ndflow.ops.registry import Call, Op, named
 from ndflow.ops.shapes import Shape, is_fixed
+from ndflow.ops.sparse import fallback
+from ndflow.ops.sparse.choice import Choice, choose
 from ndflow.ops.values import Type, Value
 from ndflow.storage.device import Device, Gpu, card_of
 from ndflow.storage.pool import DType
+from ndflow.storage.sparse import check_shape, load_scipy
 
 
 class Plan(NamedTuple):
@@ -24,20 +27,26 @@ class Plan(NamedTuple):
     # Roughly, in elements; 0 unless the plan is final. Infinite if it must not run in the caller.
     work: float
     is_native: bool  # It can be part of a fused kernel.
+    sparse: Choice | None = None  # None if every input and result is dense
 
 
-def plan_for(call: Call, inputs: Sequence[Value], device: Device) -> Plan:
-    """Check a call, and infer what can be known of its results."""
+def plan_for(call: Call, inputs: Sequence[Value], device: Device, *, warns: bool = True) -> Plan:
+    """Check a call, and infer what can be known of its results. A fallback warns."""
     facts = list(call.attributes.values())
     for value in inputs:
-        facts += value.shape, value.dtype
+        facts += value.shape, value.dtype, value.stype
     op = call.op
-    if not (op.is_opaque or op.is_random):
-        try:
-            return _recall(op, tuple(call.attributes), call.late, device, *facts)
-        except TypeError:
-            pass  # If a bad attribute does not hash, the op's own rule has the better message.
-    return _make(op, tuple(call.attributes), call.late, device, *facts)
+    make = _make if op.is_opaque or op.is_random else _recall
+    try:
+        plan = make(op, tuple(call.attributes), call.late, device, *facts)
+    except TypeError:
+        if make is _make:
+            raise
+        plan = None  # If a bad attribute does not hash, the op's own rule has the better message.
+    plan = plan or _make(op, tuple(call.attributes), call.late, device, *facts)
+    if plan.sparse and plan.sparse.falls_back and warns:
+        fallback.warn(op.name, call.site)
+    return plan
 
 
 def prepare_gpu(device: Gpu, name: str, dtypes: Sequence[DType]) -> None:
@@ -48,11 +57,20 @@ def prepare_gpu(device: Gpu, name: str, dtypes: Sequence[DType]) -> None:
     card_of(device)
 
 
+def refuse_sparse_on_gpu(device: Device, name: str) -> None:
+    if isinstance(device, Gpu):
+        raise TypeError(
+            f"{name}: sparse arrays live only on a CPU, not on {device}; keep the array there, "
+            "or make it dense with tostype('default')"
+        )
+
+
 def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any) -> Plan:
-    """`facts` has the values of the attributes `names`, then each input's shape and dtype."""
+    """`facts` has the values of the attributes `names`, then three for each input's type."""
     call = Call(op, dict(zip(names, facts, strict=False)), late=late)
-    shapes: list[Shape] = list(facts[len(names) :: 2])
-    dtypes: list[DType] = list(facts[len(names) + 1 :: 2])
+    shapes: list[Shape] = list(facts[len(names) :: 3])
+    dtypes: list[DType] = list(facts[len(names) + 1 :: 3])
+    stypes: list[str] = list(facts[len(names) + 2 :: 3])
     results = zip(call.dtypes(dtypes), call.shapes(shapes), strict=True)
     types = tuple(Type(shape, dtype, device) for dtype, shape in results)
     if any(type.dtype is None for type in types):
@@ -60,11 +78,16 @@ def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any
             f"{op.name}: the dtype of a result is unknown; "
             "give the op an infer_dtype rule that sets it"
         )
-    for stype in call.stypes([DENSE] * len(shapes)):
-        if stype not in (DENSE, None):
-            raise NotImplementedError(f"{op.name}: infer_stype asks for {stype!r}")
     fixed = [shape for shape in shapes if is_fixed(shape)]
     is_final = not late and len(fixed) == len(shapes)
+    given = zip(shapes, dtypes, stypes, strict=True)
+    choice = choose(call, [Type(shape, dtype, device, stype) for shape, dtype, stype in given])
+    if any(stype != DENSE for stype in (*stypes, *choice.stypes)):
+        refuse_sparse_on_gpu(device, op.name)
+        load_scipy()
+        pairs = zip(types, choice.stypes, strict=True)
+        # The work depends on how much is stored, which only the kernel sees.
+        return Plan(tuple(_stored(op, *pair) for pair in pairs), is_final, math.inf, False, choice)
     if isinstance(device, Gpu):
         prepare_gpu(device, op.name, [*dtypes, *(type.dtype for type in types)])
         fuses = is_final and elementwise.supports(call, fixed, dtypes, types[0])
@@ -74,6 +97,15 @@ def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any
     outputs = [type.shape for type in types if is_fixed(type.shape)]
     work = math.inf if op.is_opaque else op.work(fixed, outputs)
     return Plan(types, True, work, launch.supports(call, fixed, dtypes, types[0]))
+
+
+def _stored(op: Op, type: Type, stype: str) -> Type:
+    try:
+        check_shape(stype, type.shape)
+    except ValueError as error:
+        raise named(error, op.name) from None
+    shape = (None, None) if stype == CSR and type.shape is None else type.shape
+    return type._replace(shape=shape, stype=stype)
 
 
 # Typed, or `axis=1.0` would pass once `axis=1` had.

@@ -11,16 +11,21 @@ import numpy as np
 from ndflow.engine._failure import Failure
 from ndflow.engine._operation import FUNCTION, KERNEL, Operation
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._variable import Access, Progress, failure_in
+from ndflow.engine._variable import Progress, failure_in
+from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.gpu import tasks as gpu_tasks
 from ndflow.ops.gpu import transfers
+from ndflow.ops.inference import DENSE
 from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.shapes import Shape, compatible, size_of
+from ndflow.ops.sparse import fallback
+from ndflow.ops.sparse.choice import Choice
 from ndflow.ops.values import Type
 from ndflow.ops.view import Part, Select, View, creations_of, reads_of
 from ndflow.storage.device import Gpu, empty_cache
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
+from ndflow.storage.sparse import Sparse
 
 # Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
 # variable, and entering a ready-made context costs a twentieth of `np.errstate`.
@@ -47,9 +52,13 @@ class Task:
         if self.inputs:
             first = self.inputs[0]
             reads[:0] = first.prerequisites()
-            touched: Access = _Selection(self.call, self.inputs) if op.selects else first
+            # A sparse array fails as a whole, and a write to a part of it reads the rest.
+            is_dense = first.chunk.stype == DENSE
+            touched = _Selection(self.call, self.inputs) if op.selects and is_dense else first
             if isinstance(op, WriteOp):
                 writes.append(touched)
+                if op.accumulates or not (is_dense or op is ASSIGN):
+                    reads.append(touched)
             elif not op.shape_only:
                 reads.insert(0, touched)
         device, role = self.plan.types[0].device, FUNCTION if op.is_opaque else KERNEL
@@ -69,7 +78,8 @@ class Task:
         split = len(self.inputs) - self.call.late
         call = self.call.bind([view.buffer() for view in self.inputs[split:]])
         inputs = [view.settled() for view in self.inputs[:split]]
-        return Task(call, plan_for(call, inputs, self.plan.types[0].device), inputs, self.outputs)
+        plan = plan_for(call, inputs, self.plan.types[0].device, warns=False)
+        return Task(call, plan, inputs, self.outputs)
 
     def pair_up(self, types: Sequence[Type], returned: Any) -> list[tuple[View, Type, Any]]:
         """Return each output with its final type and what the kernel returned for it."""
@@ -97,6 +107,9 @@ class Task:
         call, plan, op = task.call, task.plan, task.call.op
         if plan.work > most_work:
             return False
+        if plan.sparse:
+            task._run_sparse(plan.sparse)
+            return True
         buffers = list(map(View.buffer, task.inputs))
         if op.fills_out:
             chunk = self.outputs[0].chunk
@@ -106,10 +119,31 @@ class Task:
             chunk.buffer = out
             return True
         for view, _, result in self.pair_up(plan.types, op.kernel(*buffers, **call.attributes)):
-            result = np.asarray(result, order="C")
-            shared = result.base is not None or id(result) in map(id, buffers)
-            view.chunk.adopt(result.copy() if shared else result)
+            _adopt(view, result, buffers)
         return True
+
+    def _run_sparse(self, choice: Choice) -> None:
+        call, types = self.call, self.plan.types
+        operands = [view.contents() for view in self.inputs[call.op.shape_only :]]
+        if call.op.shape_only:
+            shape: Any = self.inputs[0].shape
+            operands.insert(0, np.broadcast_to(np.zeros((), self.inputs[0].dtype), shape))
+        if choice.kernel:
+            returned = choice.kernel(call, *operands)
+        else:
+            returned = fallback.run_dense(call, operands, types[0])
+        if not self.outputs and self.inputs[0].stype != DENSE:
+            self.inputs[0].chunk.store_sparse(returned)
+        for view, _, result in self.pair_up(types, returned):
+            chunk = view.chunk
+            if chunk.stype != DENSE:
+                chunk.store_sparse(result)
+            elif isinstance(result, Sparse):
+                chunk.buffer = result.to_dense(chunk.allocate(result.shape))
+            elif call.op.fills_out and not choice.kernel:
+                chunk.buffer = result
+            else:
+                _adopt(view, result, operands)
 
 
 class _Selection(Part):
@@ -133,9 +167,24 @@ class _Selection(Part):
     def _select(self, positions: Buffer) -> Buffer:
         call = self._call
         assert call.op.selects is not None
-        buffers = list(map(transfers.fetch, self._indices))
+        buffers = list(map(host_copy, self._indices))
         split = len(buffers) - call.late
         return call.op.selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
+
+
+def host_copy(view: View) -> Buffer:
+    """Return a view whose writers have ended as a dense NumPy array of its own."""
+    if view.chunk.stype == DENSE:
+        return transfers.fetch(view)
+    contents: Sparse = view.contents()
+    return contents.to_dense()
+
+
+def _adopt(view: View, result: Any, inputs: Sequence[Buffer]) -> None:
+    """Give a new dense array what a kernel returned, or a copy if that is not the kernel's own."""
+    result = np.asarray(result, order="C")
+    shared = result.base is not None or id(result) in map(id, inputs)
+    view.chunk.adopt(result.copy() if shared else result)
 
 
 def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> None:
@@ -157,7 +206,7 @@ def charge(operation: Operation, inputs: Iterable[View], outputs: Iterable[View]
                 operation.retained += view.chunk.uncharged
             view.chunk.uncharged = 0
     for view in outputs:
-        elements = size_of(view.shape) or 0
+        elements = (view.chunk.stype == DENSE and size_of(view.shape)) or 0
         operation.size += elements * view.dtype.itemsize
         if elements > UNPOOLED_ELEMENTS:
             view.chunk.uncharged = elements * view.dtype.itemsize

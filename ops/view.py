@@ -16,7 +16,6 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope
 from ndflow.engine._site import describe
 from ndflow.engine._variable import Access, Progress, Variable, failure_in
-from ndflow.ops.inference import DENSE
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.ops.stains import Elements, Stain, Stains
 from ndflow.ops.values import Type, Value, with_operands
@@ -24,6 +23,7 @@ from ndflow.storage.chunk import Chunk
 from ndflow.storage.device import Device
 from ndflow.storage.layout import Layout
 from ndflow.storage.pool import Buffer, DType
+from ndflow.storage.sparse import DENSE
 
 if TYPE_CHECKING:
     from ndflow.ops.fusion import Held
@@ -46,7 +46,6 @@ class TrackedChunk(Chunk):
     # Its bytes, until the first operation that uses it has been pushed.
     uncharged = 0
     history: Any = None  # what gradients need to know of it: see `autograd.tape`
-    stype = DENSE
 
     def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
         super().__init__(device, dtype, shape)
@@ -130,6 +129,11 @@ class View(Value):
         if buffer is None:
             buffer = self.chunk.materialize()
         return buffer if layout is None else layout.window(buffer)
+
+    def contents(self) -> Any:
+        """Return the buffer of a dense view, and the present layout of a sparse one."""
+        buffer: Any = self.buffer()
+        return buffer if self.chunk.stype == DENSE else buffer.contents
 
     def buffer_to_overwrite(self) -> Buffer:
         return self.chunk.materialize(clear=False) if self.is_whole() else self.buffer()

@@ -2,7 +2,8 @@
 
 Invariant: `buffer` is C-contiguous, and changes once, from None. Writers of disjoint regions
 may race to allocate it; `dict.setdefault` picks the winner. On a GPU it is a CuPy array, but
-an immutable scalar that the host has computed stays there, as a 0-d NumPy array.
+an immutable scalar that the host has computed stays there, as a 0-d NumPy array. A sparse chunk's
+buffer is a `SparseBuffer`, and its views are all of the whole.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 
 from ndflow.storage.device import Device, pool_of
 from ndflow.storage.pool import Buffer, DType
+from ndflow.storage.sparse import DENSE, LAYOUTS, Sparse, SparseBuffer, as_layout
 
 
 class Chunk:
@@ -22,6 +24,7 @@ class Chunk:
     """
 
     buffer: Buffer | None = None
+    stype = DENSE
 
     def __init__(self, device: Device, dtype: DType, shape: tuple[int | None, ...] | None) -> None:
         self.device = device
@@ -36,11 +39,22 @@ class Chunk:
         """Take over a buffer that a library allocated and that nobody else holds."""
         self.buffer = pool_of(self.device).adopt(buffer)
 
+    def store_sparse(self, contents: Sparse | Buffer) -> None:
+        """Replace all of a sparse chunk's contents. Dense ones are converted."""
+        counted = as_layout(contents, self.stype).counted_by(pool_of(self.device))
+        self.__dict__.setdefault("buffer", SparseBuffer(counted)).contents = counted
+
     def materialize(self, *, clear: bool = True) -> Buffer:
         """Return the buffer. One that was never written holds zeros, so results are repeatable."""
         buffer = self.buffer
         if buffer is None:
             shape: Any = self.shape
-            fresh = pool_of(self.device).zeros(shape, self.dtype) if clear else self.allocate(shape)
+            fresh: Buffer | SparseBuffer
+            if self.stype != DENSE:
+                fresh = SparseBuffer(LAYOUTS[self.stype].zeros(shape, self.dtype))
+            elif clear:
+                fresh = pool_of(self.device).zeros(shape, self.dtype)
+            else:
+                fresh = self.allocate(shape)
             buffer = self.__dict__.setdefault("buffer", fresh)
         return buffer
