@@ -68,6 +68,29 @@ def broadcast(*shapes: Extents) -> Extents:
     return tuple(result)
 
 
+def unbroadcast(result: Extents, *shapes: Shape) -> list[Shape]:
+    """Return what is forced on each of the shapes that broadcast to `result`."""
+    return [
+        _forced(result, shape, shapes[:position] + shapes[position + 1 :])
+        for position, shape in enumerate(shapes)
+    ]
+
+
+def _forced(result: Extents, shape: Shape, others: Sequence[Shape]) -> Shape:
+    def is_only_source(axis: int) -> bool:
+        return all(x is not None and (len(x) < -axis or x[axis] == 1) for x in others)
+
+    rank = len(result)
+    if shape is not None:
+        rank = min(len(shape), rank)
+    elif rank:
+        is_longest = all(other is not None and len(other) < rank for other in others)
+        if not (is_longest or (result[0] not in (1, None) and is_only_source(-rank))):
+            return None  # It may lack the first axis.
+    axes = range(-rank, 0)
+    return tuple(result[i] if result[i] == 1 or is_only_source(i) else None for i in axes)
+
+
 def broadcasts_to(source: Extents, target: Extents) -> bool:
     """Tell whether `source` may stretch to `target`."""
     pairs = zip(reversed(source), reversed(target), strict=False)

@@ -10,9 +10,9 @@ import numpy as np
 from ndflow.ops.families.elementwise import requested_shape
 from ndflow.ops.families.like import broadcasting, extent_of
 from ndflow.ops.gradients import CONSTANT, Array, nd
-from ndflow.ops.inference import forward, given_dtype, like_first, no_extents
+from ndflow.ops.inference import always, given_dtype, like_first, no_extents, shape_rule
 from ndflow.ops.registry import Late, Op
-from ndflow.ops.shapes import Extents, broadcast, check_axis
+from ndflow.ops.shapes import Extents, broadcast, check_axis, unbroadcast
 from ndflow.storage.pool import Buffer, DType
 
 
@@ -40,7 +40,7 @@ def _weighted_sum(g: Array, first: int, last: int, endpoint: bool) -> Array:
 ARANGE = Op(
     "arange",
     lambda start, stop, step, dtype: np.arange(start, stop, step, dtype=dtype),
-    forward(_arange_shape),
+    shape_rule(_arange_shape),
     given_dtype,
     gradient=CONSTANT,
     takes_late=True,
@@ -48,7 +48,10 @@ ARANGE = Op(
 LINSPACE = Op(
     "linspace",
     lambda start, stop, **attributes: np.linspace(start[()], stop[()], **attributes),
-    forward(lambda *ends, num, **attributes: (*requested_shape((num,)), *broadcast(*ends))),
+    shape_rule(
+        lambda *ends, num, **attributes: (*requested_shape((num,)), *broadcast(*ends)),
+        lambda result, *ends, **attributes: unbroadcast(result[1:], *ends),
+    ),
     given_dtype,
     gradient=broadcasting(
         lambda g, endpoint: _weighted_sum(g, 1, 0, endpoint),
@@ -59,7 +62,7 @@ LINSPACE = Op(
 EYE = Op(
     "eye",
     lambda shape, k, dtype: np.eye(shape[0], shape[1], k, dtype),
-    forward(lambda shape, **attributes: requested_shape(shape)),
+    shape_rule(lambda shape, **attributes: requested_shape(shape)),
     given_dtype,
     gradient=CONSTANT,
     takes_late=True,
@@ -77,7 +80,7 @@ EXTENT = Op(
     "extent",
     _extent,
     no_extents,
-    forward(lambda source, axis: np.dtype(np.int64)),
+    always(np.int64),
     gradient=CONSTANT,
     returns_scalar=True,
     shape_only=True,

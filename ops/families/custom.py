@@ -10,7 +10,7 @@ import numpy as np
 
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
-from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, forward, same_type
+from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, like_second, same_type
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import Shape, compatible, is_fixed
 from ndflow.storage.cuda import is_on_gpu
@@ -100,7 +100,7 @@ CHECK_SHAPE = Op(
     "check_shape",
     lambda like, array, what: array,
     _check_shape_rule,
-    forward(lambda like, array, what: array),
+    like_second,
     gradient=partials(None, lambda g: g),
     shape_only=True,
 )

@@ -13,7 +13,7 @@ import numpy as np
 from ndflow.ops import shapes
 from ndflow.ops.families.like import broadcasting
 from ndflow.ops.gradients import CONSTANT, IDENTITY, Array, Gradient, nd, partials
-from ndflow.ops.inference import Known, forward, given_dtype, like_first
+from ndflow.ops.inference import Known, dtype_rule, given_dtype, like_first, shape_rule
 from ndflow.ops.native import transcendental
 from ndflow.ops.registry import ElementwiseOp, Late, Op, Promotable, known_extent
 from ndflow.storage.pool import Buffer, DType
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 UFUNCS: dict[np.ufunc, ElementwiseOp] = {}
 
 _BOOL = np.dtype(bool)
-_broadcast = forward(shapes.broadcast)
+_broadcast = shape_rule(shapes.broadcast, shapes.unbroadcast)
 
 
 def _define(
@@ -50,7 +50,7 @@ def _define(
         ufunc.__name__,
         ufunc,
         _broadcast,
-        forward(lambda *dtypes: resolve(*dtypes)[-1]),
+        dtype_rule(lambda *dtypes: resolve(*dtypes)[-1]),
         gradient=gradient,
         fills_out=True,
         returns_scalar=True,
@@ -208,7 +208,7 @@ CLIP = ElementwiseOp(
         np.maximum(x, low, out=out, dtype=out.dtype), high, out=out
     ),
     _broadcast,
-    forward(result_type),
+    dtype_rule(result_type),
     gradient=broadcasting(
         lambda g, a, b, c: _if_greater(_if_greater(g, c, nd.maximum(a, b)), a, b),
         lambda g, a, b, c: _if_greater(_if_greater(g, c, nd.maximum(a, b)), b, a),
@@ -224,7 +224,7 @@ WHERE = ElementwiseOp(
     "where",
     np.where,
     _broadcast,
-    forward(lambda condition, first, second: result_type(first, second)),
+    dtype_rule(lambda condition, first, second: result_type(first, second)),
     gradient=broadcasting(None, lambda g, a: nd.where(a, g, 0), lambda g, a: nd.where(a, 0, g)),
     promote=lambda condition, first, second: (_BOOL, *[result_type(first, second)] * 2),
     lanes=lambda condition, first, second: condition.select(first, second),
@@ -235,7 +235,7 @@ ROUND = Op(
     "round",
     np.round,
     like_first,
-    forward(lambda dtype, decimals: np.round(np.ones(0, dtype), decimals).dtype),
+    dtype_rule(lambda dtype, decimals: np.round(np.ones(0, dtype), decimals).dtype),
     gradient=CONSTANT,
     returns_scalar=True,
 )

@@ -17,7 +17,7 @@ import numpy as np
 from ndflow.ops.families.elementwise import convert_into
 from ndflow.ops.families.like import broadcasting, reshape_like, sum_like
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, Scattered, nd, partials
-from ndflow.ops.inference import forward, like_first
+from ndflow.ops.inference import Known, Rule, always, carrying, like_first
 from ndflow.ops.registry import Late, MaskError, Op, Slice, ViewOp, WriteOp
 from ndflow.ops.shapes import (
     Extents,
@@ -30,7 +30,7 @@ from ndflow.ops.shapes import (
     size_of,
 )
 from ndflow.storage.layout import Layout
-from ndflow.storage.pool import Buffer, DType
+from ndflow.storage.pool import Buffer
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -175,7 +175,18 @@ def check_fits(value: Extents, target: Extents) -> None:
 Fit: TypeAlias = Literal["assign", "broadcast", "exact"]
 
 
-def _assign_shape(target: Extents, value: Extents, *, fit: Fit, of: str = "") -> Extents:
+def _writing(check: Callable[..., None]) -> Rule:
+    """Make the shape rule of a write op, whose output is its target."""
+
+    def rule(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+        if None not in inputs:
+            check(*inputs, **attributes)
+        return like_first(inputs, outputs)
+
+    return rule
+
+
+def _check_assignment(target: Extents, value: Extents, *, fit: Fit, of: str = "") -> None:
     if fit == "assign":
         check_fits(value, target)
     elif not (broadcasts_to(value, target) if fit == "broadcast" else compatible(value, target)):
@@ -183,12 +194,10 @@ def _assign_shape(target: Extents, value: Extents, *, fit: Fit, of: str = "") ->
             f"the result of {of}, of shape {value}, does not fit an output of shape {target}; "
             "give out= the result's shape, or compute a new array instead of updating in place"
         )
-    return target
 
 
-def _scatter_shape(target: Extents, value: Extents, *arrays: Extents, key: Key) -> Extents:
+def _check_scatter(target: Extents, value: Extents, *arrays: Extents, key: Key) -> None:
     check_fits(value, _index_shape(target, *arrays, key=key))
-    return target
 
 
 def _scatter(target: Buffer, value: Buffer, *arrays: Buffer, key: Key) -> None:
@@ -248,10 +257,10 @@ def _take_shape(
     return replace_axis(source, axis, *indices)
 
 
-def _take_dtype(source: DType, indices: DType, **attributes: Any) -> DType:
-    if indices.kind not in "iub":
+def _take_dtype(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+    if (indices := inputs[1]) is not None and indices.kind not in "iub":
         raise TypeError(f"indices must be integers, got {indices}; convert them with astype")
-    return source
+    return like_first(inputs, outputs)
 
 
 def _take(source: Buffer, indices: Buffer, *, axis: int | None, **attributes: Any) -> Any:
@@ -295,14 +304,14 @@ def _scatter_gradient(*, overwrites: bool) -> Gradient:
 INDEX = ViewOp(
     "index",
     kernel=_sliced,
-    infer_shape=forward(_index_shape),
+    infer_shape=carrying(_index_shape),
     takes_late=True,
     keeps_contiguous=_picks_one_block,
 )
 GATHER = Op(
     "index",
     _gather,
-    forward(_index_shape),
+    carrying(_index_shape),
     like_first,
     gradient=Gradient(_gather_gradient, _indices_from(1)),
     returns_scalar=True,
@@ -313,19 +322,23 @@ GATHER = Op(
 TAKE = Op(
     "take",
     _take,
-    forward(_take_shape),
-    forward(_take_dtype),
+    carrying(_take_shape, 2),
+    _take_dtype,
     gradient=partials(_take_gradient, None),
     returns_scalar=True,
     selects=_take,
 )
 ASSIGN = WriteOp(
-    "assign", _assign, forward(_assign_shape), like_first, gradient=broadcasting(None, lambda g: g)
+    "assign",
+    _assign,
+    _writing(_check_assignment),
+    like_first,
+    gradient=broadcasting(None, lambda g: g),
 )
 SCATTER = WriteOp(
     "assign",
     _scatter,
-    forward(_scatter_shape),
+    _writing(_check_scatter),
     like_first,
     gradient=_scatter_gradient(overwrites=True),
     takes_late=True,
@@ -334,7 +347,7 @@ SCATTER = WriteOp(
 SCATTER_ADD = WriteOp(
     "scatter_add",
     _scatter_add,
-    forward(_scatter_shape),
+    _writing(_check_scatter),
     like_first,
     gradient=_scatter_gradient(overwrites=False),
     takes_late=True,
@@ -344,8 +357,8 @@ SCATTER_ADD = WriteOp(
 LAST_WRITES = Op(
     "last_writes",
     _last_writes,
-    forward(_index_shape),
-    lambda inputs, outputs, key: (inputs, [np.dtype(bool)]),
+    carrying(_index_shape),
+    always(bool),
     gradient=CONSTANT,
     takes_late=True,
     shape_only=True,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.gradients import Array, Gradient, nd, partials
-from ndflow.ops.inference import Known, forward
+from ndflow.ops.inference import like_first, like_second
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import FixedShape, is_fixed
 from ndflow.storage.pool import Buffer
@@ -70,16 +70,12 @@ def _sum(like: Buffer, array: Buffer) -> Any:
     return np.add.reduce(array, stretched(array.shape, like.shape)).reshape(like.shape)
 
 
-def _shape_of_first(inputs: Known, outputs: Known) -> tuple[Known, Known]:
-    return inputs, inputs[:1]
-
-
 def _define(name: str, kernel: Callable[..., Any], undo: Callable[[Array, Array], Array]) -> Op:
     return Op(
         name,
         kernel,
-        _shape_of_first,
-        forward(lambda like, array: array),
+        like_first,
+        like_second,
         gradient=partials(None, lambda g, like: undo(g, like)),
         shape_only=True,
     )

@@ -22,15 +22,20 @@ def _mask_shape(inputs: Known, outputs: Known, *, axis: int) -> tuple[Known, Kno
     data, mask = inputs
     if mask is not None and len(mask) != 1:
         raise MaskError(f"the mask must be 1-D, got shape {mask}; for more axes, use x[mask]")
+    result = outputs[0]
+    if data is None and result is None:
+        return [None, (None,)], outputs
     if data is None:
-        return inputs, outputs
+        data = (None,) * len(result)
     axis = check_axis(axis, len(data))
     if mask is not None and differ(mask[0], data[axis]):
         raise MaskError(
             f"the mask has length {mask[0]}, but axis {axis} of the data, of shape {data}, has "
             f"length {data[axis]}; the mask needs one element for each slice"
         )
-    return inputs, [replace_axis(data, axis, None)]
+    kept = result if result is not None and len(result) == len(data) else data
+    length = None if mask is None else mask[0]
+    return [replace_axis(kept, axis, length), (data[axis],)], [replace_axis(data, axis, None)]
 
 
 def _mask(data: Buffer, mask: Buffer, *, axis: int) -> Buffer:
@@ -61,7 +66,7 @@ def nonzero_op(rank: int) -> Op:
     return Op(
         "nonzero",
         np.nonzero,
-        lambda inputs, outputs: (inputs, [(None,)] * rank),
+        lambda inputs, outputs: ([(None,) * rank], [(None,)] * rank),
         lambda inputs, outputs: (inputs, [_INDEX] * rank),
         gradient=CONSTANT,
         num_outputs=rank,
@@ -76,6 +81,10 @@ def _unique_shapes(
     inputs: Known, outputs: Known, *, axis: int | None, index: bool, inverse: bool, counts: bool
 ) -> tuple[Known, Known]:
     (source,) = inputs
+    if axis is None and inverse and (shape := outputs[1 + index]) is not None:
+        inputs = [shape]
+    elif axis is not None and (shape := outputs[0]) is not None:
+        inputs = [replace_axis(shape, check_axis(axis, len(shape)), None)]
     values: Shape
     if axis is None:
         values, positions = (None,), source
@@ -85,6 +94,11 @@ def _unique_shapes(
         axis = check_axis(axis, len(source))
         values, positions = replace_axis(source, axis, None), (source[axis],)
     return inputs, [values, *[(None,)] * index, *[positions] * inverse, *[(None,)] * counts]
+
+
+def _unique_dtypes(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+    inputs, values = like_first(inputs, outputs)
+    return inputs, values + [_INDEX] * (len(outputs) - 1)
 
 
 def _unique_gradient(g: Array, a: Array, axis: int | None) -> Array:
@@ -101,7 +115,7 @@ def unique_op(extras: int) -> Op:
         "unique",
         _unique,
         _unique_shapes,
-        lambda inputs, outputs, **attributes: (inputs, [inputs[0], *[_INDEX] * extras]),
+        _unique_dtypes,
         gradient=partials(_unique_gradient),
         num_outputs=1 + extras,
     )

@@ -14,7 +14,7 @@ import numpy as np
 
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.gradients import IDENTITY
-from ndflow.ops.inference import forward, given_dtype, no_extents
+from ndflow.ops.inference import dtype_rule, given_dtype, no_extents
 from ndflow.ops.registry import Op
 from ndflow.storage.pool import Buffer, DType
 
@@ -51,7 +51,7 @@ def _define(ufunc: np.ufunc, function: Callable[..., Any]) -> Op:
         name,
         kernel,
         no_extents,
-        forward(result_dtype),
+        dtype_rule(result_dtype),
         gradient=UFUNCS[ufunc].gradient,
         fills_out=True,
         returns_scalar=True,

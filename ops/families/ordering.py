@@ -10,7 +10,7 @@ import numpy as np
 from ndflow.ops.families.indexing import along, numpy_key
 from ndflow.ops.families.like import extent_of, known_like
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_nothing, nd, partials
-from ndflow.ops.inference import forward, like_first
+from ndflow.ops.inference import Known, always, carrying, dtype_rule, like_first
 from ndflow.ops.registry import Op, Slice
 from ndflow.ops.shapes import Extents, check_axis, compatible, intersect, replace_axis
 from ndflow.storage.pool import Buffer
@@ -66,6 +66,40 @@ def _stack_shape(*shapes: Extents, axis: int) -> Extents:
     return (*common[:axis], len(shapes), *common[axis:])
 
 
+def _concat_rule(inputs: Known, outputs: Known, *, axis: int) -> tuple[Known, Known]:
+    known, (output,) = [shape for shape in inputs if shape is not None], outputs
+    result = _concat_shape(*known, axis=axis) if known else output
+    if result is None:
+        return inputs, outputs
+    axis = check_axis(axis, len(result))
+    if len(known) < len(inputs):
+        result = replace_axis(result, axis, None)
+    if not compatible(result, output):
+        return inputs, [result]
+    model = result if output is None else intersect(result, output)
+    lengths = [None if shape is None else shape[axis] for shape in inputs]
+    if None in lengths and (total := model[axis]) is not None:
+        rest = total - sum(filter(None, lengths))
+        if rest < 0:
+            raise ValueError(f"shapes {known} add up to more than the result's, {output}")
+        if lengths.count(None) == 1 or rest == 0:
+            lengths = [rest if length is None else length for length in lengths]
+    return [replace_axis(model, axis, length) for length in lengths], [result]
+
+
+def _stack_rule(inputs: Known, outputs: Known, *, axis: int) -> tuple[Known, Known]:
+    known, (output,) = [shape for shape in inputs if shape is not None], outputs
+    if not known and output is None:
+        return inputs, outputs
+    result = _stack_shape(*known, axis=axis) if known else (None,) * len(output)
+    axis = check_axis(axis, len(result))
+    result = replace_axis(result, axis, len(inputs))
+    if not compatible(result, output):
+        return inputs, [result]
+    model = result if output is None else intersect(result, output)
+    return [replace_axis(model, axis)] * len(inputs), [result]
+
+
 def _part(pull: Pull, position: int, entry: Any) -> Array:
     if not pull.wanted[position]:
         return None
@@ -86,12 +120,12 @@ def _stack_gradient(pull: Pull) -> list[Array]:
     return [_part(pull, position, position) for position in range(len(pull.wanted))]
 
 
-_promoted = forward(lambda *dtypes, axis: np.result_type(*dtypes))
+_promoted = dtype_rule(lambda *dtypes, axis: np.result_type(*dtypes))
 
 SORT = Op(
     "sort",
     _sort,
-    forward(_sort_shape),
+    carrying(_sort_shape),
     like_first,
     gradient=partials(_sort_gradient),
     fills_out=True,
@@ -99,8 +133,8 @@ SORT = Op(
 ARGSORT = Op(
     "argsort",
     np.argsort,
-    forward(_sort_shape),
-    forward(lambda source, **_: np.dtype(np.intp)),
+    carrying(_sort_shape),
+    always(np.intp),
     gradient=CONSTANT,
 )
 # Puts each line along an axis in the `order` that `argsort` gave, or takes it back out of it.
@@ -117,7 +151,7 @@ PERMUTE: Op = Op(
 CONCAT = Op(
     "concat",
     lambda *buffers, out, axis: np.concatenate(buffers, axis, out),
-    forward(_concat_shape),
+    _concat_rule,
     _promoted,
     gradient=Gradient(_concat_gradient, keeps_nothing),
     fills_out=True,
@@ -125,7 +159,7 @@ CONCAT = Op(
 STACK = Op(
     "stack",
     lambda *buffers, out, axis: np.stack(buffers, axis, out),
-    forward(_stack_shape),
+    _stack_rule,
     _promoted,
     gradient=Gradient(_stack_gradient, keeps_nothing),
     fills_out=True,

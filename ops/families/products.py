@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,9 +13,20 @@ from ndflow.engine._parallel import run_pieces
 from ndflow.ops import blas
 from ndflow.ops.families.like import known_like, reshape_like, sum_like
 from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
-from ndflow.ops.inference import forward
+from ndflow.ops.inference import Known, dtype_rule, like_second
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import Extents, FixedShape, broadcast, differ, is_fixed
+from ndflow.ops.shapes import (
+    Extents,
+    FixedShape,
+    Shape,
+    broadcast,
+    compatible,
+    differ,
+    generalize,
+    intersect,
+    is_fixed,
+    unbroadcast,
+)
 from ndflow.storage.pool import Buffer
 
 # In multiplications. BLAS uses no threads of its own for a product this small.
@@ -36,6 +48,50 @@ def _matmul_shape(left: Extents, right: Extents) -> Extents:
         )
     columns = right[-1:] if len(right) > 1 else ()
     return (*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
+
+
+def _matmul_rule(inputs: Known, outputs: Known) -> tuple[Known, Known]:
+    result = None if None in inputs else _matmul_shape(*inputs)
+    output = result if outputs[0] is None else outputs[0]
+    if output is None or all(map(is_fixed, inputs)) or not compatible(result, output):
+        return inputs, [result]
+    # A vector, a matrix or a stack of them may stand for an unknown rank: keep what all agree on.
+    ranks = range(1, len(output) + 2)
+    choices = ([(None,) * rank for rank in ranks] if x is None else [x] for x in inputs)
+    trials = [
+        _operands(output, left, right)
+        for left, right in itertools.product(*choices)
+        if len(_matmul_shape(left, right)) == len(output)
+    ]
+    if not trials:
+        raise ValueError(f"no product of shapes {inputs[0]} and {inputs[1]} has shape {output}")
+    fitting = [trial for trial in trials if _fits(output, inputs, trial)] or trials
+    return [_agreed(side) for side in zip(*fitting, strict=True)], [result]
+
+
+def _operands(output: Extents, left: Extents, right: Extents) -> tuple[Extents, Extents]:
+    """Return what a product's shape, and each other, force on operands of known ranks."""
+    has_rows, has_columns = len(left) > 1, len(right) > 1
+    split = len(output) - has_rows - has_columns
+    rows, columns = output[split : split + has_rows], output[split + has_rows :]
+    first, second = unbroadcast(output[:split], left[:-2], right[:-2])
+    inner = right[-1 - has_columns] if left[-1] is None else left[-1]
+    return (*(first or ()), *rows, inner), (*(second or ()), inner, *columns)
+
+
+def _fits(output: Extents, known: Known, trial: tuple[Extents, Extents]) -> bool:
+    if not all(map(compatible, known, trial)):
+        return False
+    operands = (b if a is None else intersect(a, b) for a, b in zip(known, trial, strict=True))
+    try:
+        return compatible(_matmul_shape(*operands), output)
+    except ValueError:
+        return False
+
+
+def _agreed(shapes: Sequence[Extents]) -> Shape:
+    is_one_rank = len(set(map(len, shapes))) == 1
+    return functools.reduce(generalize, shapes[1:], shapes[0]) if is_one_rank else None
 
 
 def _matmul_work(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) -> float:
@@ -125,15 +181,15 @@ def _matmul_gradient(pull: Pull) -> list[Array]:
 AS_MATRIX = Op(
     "as_matrix",
     lambda operand, array, axis: np.expand_dims(array, axis) if operand.ndim == 1 else array,
-    infer_dtype=forward(lambda operand, array, axis: array),
+    infer_dtype=like_second,
     gradient=partials(None, lambda g, like: reshape_like(g, like)),
     shape_only=True,
 )
 MATMUL = Op(
     "matmul",
     _matmul,
-    forward(_matmul_shape),
-    forward(lambda left, right: np.matmul.resolve_dtypes((left, right, None))[-1]),
+    _matmul_rule,
+    dtype_rule(lambda left, right: np.matmul.resolve_dtypes((left, right, None))[-1]),
     gradient=Gradient(_matmul_gradient, lambda position, *counts: [1 - position]),
     fills_out=True,
     returns_scalar=True,

@@ -13,7 +13,7 @@ from ndflow.ops.gradients import CONSTANT, Gradient
 from ndflow.ops.inference import Known, given_dtype
 from ndflow.ops.keys import Key
 from ndflow.ops.registry import Late, Op
-from ndflow.ops.shapes import FixedShape, broadcast, broadcasts_to
+from ndflow.ops.shapes import FixedShape, broadcast, broadcasts_to, unbroadcast
 from ndflow.storage.pool import Buffer, DType
 
 
@@ -22,7 +22,7 @@ def _shape(
 ) -> tuple[Known, Known]:
     parameters = None if None in inputs else broadcast(*inputs)
     if size is None:
-        return inputs, [parameters]
+        return inputs if outputs[0] is None else unbroadcast(outputs[0], *inputs), [parameters]
     extents = requested_shape(size)
     if parameters is not None and not broadcasts_to(parameters, extents):
         raise ValueError(f"parameters of shape {parameters} do not broadcast to size {extents}")

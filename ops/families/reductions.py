@@ -13,13 +13,22 @@ import numpy as np
 from ndflow.ops.families.elementwise import nonzero_or_one
 from ndflow.ops.families.like import broadcast_like, known_like, reshape_like
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_inputs, nd, partials
-from ndflow.ops.inference import Known, forward, like_first, no_extents
+from ndflow.ops.inference import (
+    Known,
+    Rule,
+    always,
+    carrying,
+    dtype_rule,
+    given_dtype,
+    like_first,
+    no_extents,
+)
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import Axes, Extents, check_axes, check_axis, size_of
 from ndflow.storage.pool import Buffer, DType
 
 
-def _dtype_rule(function: Callable[..., Any]) -> Callable[..., DType]:
+def _dtype_of(function: Callable[..., Any]) -> Rule:
     """Ask NumPy what `function` returns for a dtype."""
 
     @functools.cache
@@ -27,7 +36,16 @@ def _dtype_rule(function: Callable[..., Any]) -> Callable[..., DType]:
         named = {"dtype": requested[0]} if requested else {}
         return np.asarray(function(np.ones(1, source), **named)).dtype
 
-    return lambda source, dtype=None, **others: probe(source, () if dtype is None else (dtype,))
+    by_source = dtype_rule(
+        lambda source, dtype=None, **others: probe(source, () if dtype is None else (dtype,))
+    )
+
+    def rule(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+        if inputs[0] is None and attributes.get("dtype") is not None:
+            return given_dtype(inputs, outputs, **attributes)  # Trying complex ones would warn.
+        return by_source(inputs, outputs, **attributes)
+
+    return rule
 
 
 def _reduction(
@@ -38,26 +56,27 @@ def _reduction(
     has_identity: bool = True,
     one_axis: bool = False,
 ) -> Op:
-    def shape(
-        inputs: Known, outputs: Known, *, axis: Axes, keepdims: bool, **others: Any
-    ) -> tuple[Known, Known]:
-        (source,) = inputs
-        if source is None:
-            return inputs, [() if axis is None and not keepdims else None]
+    @carrying
+    def by_axis(source: Extents, *, axis: Axes, keepdims: bool, **others: Any) -> Extents:
         if one_axis and axis is not None:
             axis = check_axis(axis, len(source))
         reduced = check_axes(axis, len(source))
         if not has_identity and any(source[position] == 0 for position in reduced):
             raise ValueError(f"an array of shape {source} has no elements along axis {axis}")
         extents = [1 if i in reduced else extent for i, extent in enumerate(source)]
-        return inputs, [tuple(n for i, n in enumerate(extents) if keepdims or i not in reduced)]
+        return tuple(n for i, n in enumerate(extents) if keepdims or i not in reduced)
+
+    def shape(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
+        if inputs[0] is None and attributes["axis"] is None and not attributes["keepdims"]:
+            return inputs, [()]
+        return by_axis(inputs, outputs, **attributes)
 
     function = getattr(np, name)
     return Op(
         name,
         kernel or function,
         shape,
-        forward(_dtype_rule(function)),
+        _dtype_of(function),
         gradient=gradient,
         returns_scalar=True,
     )
@@ -213,7 +232,7 @@ COUNT = Op(
     "count",
     lambda source, axis: np.array(_count(source.shape, axis), np.int64),
     no_extents,
-    lambda inputs, outputs, axis: (inputs, [np.dtype(np.int64)]),
+    always(np.int64),
     gradient=CONSTANT,
     returns_scalar=True,
     shape_only=True,
@@ -229,8 +248,8 @@ COFACTORS = Op(
 CUMSUM = Op(
     "cumsum",
     np.cumsum,
-    forward(_cumulative_shape),
-    forward(_dtype_rule(np.cumsum)),
+    carrying(_cumulative_shape),
+    _dtype_of(np.cumsum),
     gradient=partials(_cumsum_gradient),
     fills_out=True,
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndflow.ops.families.elementwise import requested_shape
-from ndflow.ops.inference import Known, forward, like_first
+from ndflow.ops.inference import Known, carrying, like_first, shape_rule
 from ndflow.ops.registry import Late, ViewOp, known_extent
 from ndflow.ops.shapes import (
     Axes,
@@ -43,6 +43,15 @@ def _reshape_shape(
             f"cannot reshape an array of shape {inputs[0]} into shape {shape}; "
             "the number of elements must stay the same"
         )
+    source = inputs[0]
+    if outputs[0] is not None and source is not None and source.count(None) == 1:
+        size, rest = size_of(outputs[0]), size_of(tuple(n for n in source if n is not None))
+        if size is not None and rest:
+            if size % rest:
+                raise ValueError(
+                    f"no array of shape {source} has the {size} elements of {outputs[0]}"
+                )
+            inputs = [tuple(size // rest if n is None else n for n in source)]
     return inputs, [tuple(extents)]
 
 
@@ -59,6 +68,10 @@ def _squeeze_shape(source: Extents, *, axis: Axes) -> Shape:
     if any(differ(source[position], 1) for position in dropped):
         raise ValueError(f"cannot squeeze axis {axis} of shape {source}; its extent must be 1")
     return tuple(extent for position, extent in enumerate(source) if position not in dropped)
+
+
+def _unsqueezed(result: Extents, source: Shape, *, axis: Axes) -> Known:
+    return [None if axis is None else _expand_dims_shape(result, axis=axis)]
 
 
 def _broadcast_shape(
@@ -85,7 +98,7 @@ def _permutation(name: str, order: Callable[..., Sequence[int]]) -> ViewOp:
     return ViewOp(
         name,
         kernel=lambda layout, result, **named: layout.transpose(order(len(result), **named)),
-        infer_shape=forward(
+        infer_shape=carrying(
             lambda shape, /, **named: tuple(shape[axis] for axis in order(len(shape), **named))
         ),
     )
@@ -124,8 +137,10 @@ _in_order = functools.partial(ViewOp, keeps_contiguous=lambda **attributes: True
 RESHAPE = _in_order(
     "reshape", kernel=_reshaped, infer_shape=_reshape_shape, takes_late=True, needs_contiguous=True
 )
-EXPAND_DIMS = _in_order("expand_dims", kernel=_reshaped, infer_shape=forward(_expand_dims_shape))
-SQUEEZE = _in_order("squeeze", kernel=_reshaped, infer_shape=forward(_squeeze_shape))
+EXPAND_DIMS = _in_order("expand_dims", kernel=_reshaped, infer_shape=carrying(_expand_dims_shape))
+SQUEEZE = _in_order(
+    "squeeze", kernel=_reshaped, infer_shape=shape_rule(_squeeze_shape, _unsqueezed)
+)
 BROADCAST_TO = ViewOp(
     "broadcast_to",
     kernel=lambda layout, result, shape: layout.broadcast(result),
@@ -133,7 +148,7 @@ BROADCAST_TO = ViewOp(
     takes_late=True,
     read_only=True,
 )
-FLIP = ViewOp("flip", kernel=_flipped, infer_shape=forward(_flip_shape))
+FLIP = ViewOp("flip", kernel=_flipped, infer_shape=carrying(_flip_shape))
 TRANSPOSE = _permutation("transpose", _transposed)
 SWAPAXES = _permutation("swapaxes", _swapped)
 MOVEAXIS = _permutation("moveaxis", _moved)
