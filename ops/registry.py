@@ -29,6 +29,16 @@ class MaskError(IndexError, ValueError):
     """A mask that does not fit. NumPy raises one or the other, depending on the spelling."""
 
 
+class Sample(NamedTuple):
+    """A valid call of an op, away from any point where it has no derivative."""
+
+    inputs: Sequence[Buffer]
+    attributes: Attributes
+
+
+Samples: TypeAlias = Callable[[], Sequence[Sample]]
+
+
 def largest_size(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) -> float:
     return max(map(math.prod, (*inputs, *outputs)))
 
@@ -61,6 +71,8 @@ class Op:
     # For an op that touches only some elements of its first input: a function, with the
     # kernel's arguments, that selects those. It keeps failures to exactly these elements.
     selects: Callable[..., Buffer] | None = None
+    # What the tests call it with. A function, so that importing builds none of them.
+    samples: Samples = tuple
 
 
 @attrs.frozen(eq=False, kw_only=True)

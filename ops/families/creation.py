@@ -9,11 +9,14 @@ import numpy as np
 
 from ndflow.ops.families.elementwise import requested_shape
 from ndflow.ops.families.like import broadcasting, extent_of
+from ndflow.ops.families.samples import PAIRS, of_any_shape, sample
 from ndflow.ops.gradients import CONSTANT, Array, nd
 from ndflow.ops.inference import always, given_dtype, like_first, no_extents, shape_rule
 from ndflow.ops.registry import Late, Op
 from ndflow.ops.shapes import Extents, broadcast, check_axis, unbroadcast
 from ndflow.storage.pool import Buffer, DType
+
+_FLOAT = np.dtype(float)
 
 
 def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: DType) -> Extents:
@@ -44,6 +47,7 @@ ARANGE = Op(
     given_dtype,
     gradient=CONSTANT,
     takes_late=True,
+    samples=lambda: [sample(start=1, stop=stop, step=2, dtype=_FLOAT) for stop in (0, 8)],
 )
 LINSPACE = Op(
     "linspace",
@@ -58,6 +62,10 @@ LINSPACE = Op(
         lambda g, endpoint: _weighted_sum(g, 0, 1, endpoint),
     ),
     takes_late=True,
+    samples=lambda: [
+        sample(*ends, num=num, endpoint=num != 3, dtype=_FLOAT)
+        for ends, num in zip([*PAIRS, ((), ())], [1, 3, 4, 2, 0], strict=True)
+    ],
 )
 EYE = Op(
     "eye",
@@ -66,6 +74,7 @@ EYE = Op(
     given_dtype,
     gradient=CONSTANT,
     takes_late=True,
+    samples=lambda: [sample(shape=(rows, 3), k=1, dtype=_FLOAT) for rows in (0, 2)],
 )
 ZEROS_LIKE = Op(
     "zeros_like",
@@ -75,6 +84,7 @@ ZEROS_LIKE = Op(
     gradient=CONSTANT,
     fills_out=True,
     shape_only=True,
+    samples=lambda: of_any_shape(dtype=_FLOAT),
 )
 EXTENT = Op(
     "extent",
@@ -85,4 +95,5 @@ EXTENT = Op(
     returns_scalar=True,
     shape_only=True,
     work=lambda inputs, outputs: 1,
+    samples=lambda: [sample((2, 3), axis=-1), sample((0,), axis=0)],
 )

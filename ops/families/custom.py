@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.dtypes import check_dtype
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
 from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, like_second, same_type
 from ndflow.ops.registry import Op
@@ -103,6 +104,7 @@ CHECK_SHAPE = Op(
     like_second,
     gradient=partials(None, lambda g: g),
     shape_only=True,
+    samples=lambda: [sample(shape, shape, what="it") for shape in [(2, 3), (0,)]],
 )
 
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from ndflow.ops import shapes
 from ndflow.ops.families.like import broadcasting
+from ndflow.ops.families.samples import ANYWHERE, PAIRS, POSITIVE, Domain, of_any_shape, sample
 from ndflow.ops.gradients import CONSTANT, IDENTITY, Array, Gradient, nd, partials
 from ndflow.ops.inference import Known, dtype_rule, given_dtype, like_first, shape_rule
 from ndflow.ops.native import transcendental
-from ndflow.ops.registry import ElementwiseOp, Late, Op, Promotable, known_extent
+from ndflow.ops.registry import ElementwiseOp, Late, Op, Promotable, Sample, known_extent
 from ndflow.storage.pool import Buffer, DType
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def _define(
     kinds: str = "",
     *,
     compares: bool = False,
+    domain: Domain = ANYWHERE,
 ) -> None:
     # Not a cache on the dtypes alone: a dtype compares equal to the Python type that it holds.
     @functools.lru_cache(maxsize=None, typed=True)
@@ -58,7 +60,16 @@ def _define(
         lanes=lanes,
         native_kinds=kinds,
         compares=compares,
+        samples=lambda: _ufunc_samples(ufunc, domain),
     )
+
+
+def _ufunc_samples(ufunc: np.ufunc, domain: Domain) -> list[Sample]:
+    if not any(types.startswith("d") for types in ufunc.types):
+        return [sample(*[x] * ufunc.nin) for x in (3, [[1, 6]], np.zeros((0, 2), np.int8))]
+    if ufunc.nin == 1:
+        return of_any_shape(domain)
+    return [sample(*pair, domain=domain) for pair in PAIRS] + [sample((2,), [2, 3], domain=domain)]
 
 
 def _comparison(symbol: str) -> Callable[[Lanes, Lanes], Lanes]:
@@ -113,13 +124,13 @@ _define(np.positive, IDENTITY, lambda x: x, "fiu")
 _define(np.absolute, partials(lambda g, a: g * nd.sign(a)), abs, "fiu")
 _define(np.square, partials(lambda g, a: g * 2 * a), lambda x: x * x, "fiu")
 _define(np.reciprocal, partials(lambda g, y: -g * y * y), lambda x: x.constant(1) / x, "f")
-_define(np.sqrt, partials(lambda g, y: g * 0.5 / y), lambda x: x.call("sqrt"), "f")
+_define(np.sqrt, partials(lambda g, y: g * 0.5 / y), lambda x: x.call("sqrt"), "f", domain=POSITIVE)
 _define(np.floor, CONSTANT, lambda x: x.call("floor"), "f")
 _define(np.ceil, CONSTANT, lambda x: x.call("ceil"), "f")
 _define(np.trunc, CONSTANT, lambda x: x.call("trunc"), "f")
 _define(np.rint, CONSTANT, lambda x: x.call("rint"), "f")
 _define(np.exp, partials(lambda g, y: g * y), transcendental.exp, "f")
-_define(np.log, partials(lambda g, a: g / a), transcendental.log, "f")
+_define(np.log, partials(lambda g, a: g / a), transcendental.log, "f", domain=POSITIVE)
 _define(np.tanh, partials(lambda g, y: g * (1 - y * y)), transcendental.tanh, "f")
 _define(
     np.maximum,
@@ -152,9 +163,9 @@ _define(np.logical_xor, CONSTANT, _logical(operator.xor), "fiub")
 _define(np.logical_not, CONSTANT, _logical(operator.invert), "fiub")
 
 # These have only NumPy's kernels.
-_define(np.arccos, partials(lambda g, a: -g / nd.sqrt((1 - a) * (1 + a))))
-_define(np.arccosh, partials(lambda g, a: g / (nd.sqrt(a - 1) * nd.sqrt(a + 1))))
-_define(np.arcsin, partials(lambda g, a: g / nd.sqrt((1 - a) * (1 + a))))
+_define(np.arccos, partials(lambda g, a: -g / nd.sqrt((1 - a) * (1 + a))), domain=(-0.9, 0.9))
+_define(np.arccosh, partials(lambda g, a: g / (nd.sqrt(a - 1) * nd.sqrt(a + 1))), domain=(1.1, 3))
+_define(np.arcsin, partials(lambda g, a: g / nd.sqrt((1 - a) * (1 + a))), domain=(-0.9, 0.9))
 _define(np.arcsinh, partials(lambda g, a: g / nd.hypot(a, 1)))
 _define(np.arctan, partials(lambda g, a: g / (1 + a * a)))
 _define(
@@ -163,7 +174,7 @@ _define(
         lambda g, a, b: g * _over_squared_norm(b, a), lambda g, a, b: -g * _over_squared_norm(a, b)
     ),
 )
-_define(np.arctanh, partials(lambda g, a: g / ((1 - a) * (1 + a))))
+_define(np.arctanh, partials(lambda g, a: g / ((1 - a) * (1 + a))), domain=(-0.9, 0.9))
 _define(np.conjugate, IDENTITY)
 _define(np.copysign, broadcasting(lambda g, y, a: g * nd.sign(a) * nd.sign(y), None))
 _define(np.cos, partials(lambda g, a: -g * nd.sin(a)))
@@ -178,23 +189,23 @@ _define(
     ),
 )
 _define(np.left_shift, CONSTANT)
-_define(np.log10, partials(lambda g, a: g / a / math.log(10)))
-_define(np.log1p, partials(lambda g, a: g / (1 + a)))
-_define(np.log2, partials(lambda g, a: g / a / math.log(2)))
+_define(np.log10, partials(lambda g, a: g / a / math.log(10)), domain=POSITIVE)
+_define(np.log1p, partials(lambda g, a: g / (1 + a)), domain=POSITIVE)
+_define(np.log2, partials(lambda g, a: g / a / math.log(2)), domain=POSITIVE)
 _define(
     np.logaddexp,
     broadcasting(
         lambda g, a, b: g * _softmax_share(a, b), lambda g, a, b: g * _softmax_share(b, a)
     ),
 )
-_define(np.power, broadcasting(_power_by_base, _power_by_exponent))
+_define(np.power, broadcasting(_power_by_base, _power_by_exponent), domain=POSITIVE)
 _define(np.remainder, broadcasting(lambda g: g, lambda g, a, b: -g * nd.floor_divide(a, b)))
 _define(np.right_shift, CONSTANT)
 _define(np.sign, CONSTANT)
 _define(np.signbit, CONSTANT)
 _define(np.sin, partials(lambda g, a: g * nd.cos(a)))
 _define(np.sinh, partials(lambda g, a: g * nd.cosh(a)))
-_define(np.tan, partials(lambda g, y: g * (1 + y * y)))
+_define(np.tan, partials(lambda g, y: g * (1 + y * y)), domain=(-1, 1))
 
 
 def result_type(*dtypes: Promotable) -> DType:
@@ -219,6 +230,11 @@ CLIP = ElementwiseOp(
     promote=lambda *dtypes: (result_type(*dtypes),) * 3,
     lanes=lambda x, low, high: _extreme("<")(_extreme(">")(x, low), high),
     native_kinds="fiub",
+    samples=lambda: [
+        sample((2, 3), [-1.0, 0, 1], 1.5),
+        sample((4,), (4,), (4,)),
+        sample((0,), (), ()),
+    ],
 )
 WHERE = ElementwiseOp(
     "where",
@@ -229,6 +245,7 @@ WHERE = ElementwiseOp(
     promote=lambda condition, first, second: (_BOOL, *[result_type(first, second)] * 2),
     lanes=lambda condition, first, second: condition.select(first, second),
     native_kinds="fiub",
+    samples=lambda: [sample([[True], [False]], (3,), ()), sample(True, (0,), ())],
 )
 
 ROUND = Op(
@@ -238,6 +255,7 @@ ROUND = Op(
     dtype_rule(lambda dtype, decimals: np.round(np.ones(0, dtype), decimals).dtype),
     gradient=CONSTANT,
     returns_scalar=True,
+    samples=lambda: of_any_shape(decimals=1),
 )
 
 
@@ -274,12 +292,21 @@ _conversion = functools.partial(
     native_kinds="fiub",
 )
 
-COPY = _conversion("copy", infer_shape=like_first, infer_dtype=like_first)
-ASTYPE = _conversion("astype", infer_shape=like_first, infer_dtype=given_dtype)
+COPY = _conversion("copy", infer_shape=like_first, infer_dtype=like_first, samples=of_any_shape)
+ASTYPE = _conversion(
+    "astype",
+    infer_shape=like_first,
+    infer_dtype=given_dtype,
+    samples=lambda: [*of_any_shape(dtype=np.dtype(float)), sample((3,), dtype=np.dtype(int))],
+)
 FULL = _conversion(
     "full",
     infer_shape=_full_shape,
     infer_dtype=given_dtype,
     gradient=broadcasting(lambda g: g),
     takes_late=True,
+    samples=lambda: [
+        sample(value, shape=shape, dtype=np.dtype(float))
+        for value, shape in [((), (2, 3)), ((2, 1), (2, 3)), ((2,), (0, 2))]
+    ],
 )

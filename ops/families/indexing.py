@@ -16,9 +16,10 @@ import numpy as np
 
 from ndflow.ops.families.elementwise import convert_into
 from ndflow.ops.families.like import broadcasting, reshape_like, sum_like
+from ndflow.ops.families.samples import no_indices, sample
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, Scattered, nd, partials
 from ndflow.ops.inference import Known, Rule, always, carrying, like_first
-from ndflow.ops.registry import Late, MaskError, Op, Slice, ViewOp, WriteOp
+from ndflow.ops.registry import Late, MaskError, Op, Sample, Slice, ViewOp, WriteOp
 from ndflow.ops.shapes import (
     Extents,
     FixedShape,
@@ -301,12 +302,35 @@ def _scatter_gradient(*, overwrites: bool) -> Gradient:
     return Gradient(rule, _indices_from(2))
 
 
+def _look_ups(*value: FixedShape) -> list[Sample]:
+    """Return sample look-ups or, given the shape of a value, writes."""
+    indices = Indices()
+    return [
+        sample((3, 2), *value, [2, 0, -1], key=(indices,)),
+        sample((3, 2), *value, [[1, 1]], key=(indices,)),
+        sample((2, 4, 2), *value, [[0], [0]], [1, 0], key=(indices, indices)),
+        sample((2, 3, 2), *value, [1, 1], key=(0, Slice(1), indices)),
+        sample((2, 3), *value, [True, False, True], key=(..., Mask())),
+        sample((2, 2, 2), *value, [[True, False], [True, True]], key=(Mask(),)),
+        sample((3, 2), *value, no_indices(), key=(indices,)),
+        sample((0, 2), *value, no_indices(), key=(indices,)),
+    ]
+
+
+def _writes() -> list[Sample]:
+    return [*_look_ups((2,)), sample((3, 2), (3, 2), [1, 2, 1], key=(Indices(),))]
+
+
 INDEX = ViewOp(
     "index",
     kernel=_sliced,
     infer_shape=carrying(_index_shape),
     takes_late=True,
     keeps_contiguous=_picks_one_block,
+    samples=lambda: [
+        sample((3, 4, 2), key=key)
+        for key in [(1,), (..., None, 0), (Slice(), Slice(3, 0, -2)), (Slice(2, 1),)]
+    ],
 )
 GATHER = Op(
     "index",
@@ -318,6 +342,7 @@ GATHER = Op(
     takes_late=True,
     work=_gather_work,
     selects=_gather,
+    samples=_look_ups,
 )
 TAKE = Op(
     "take",
@@ -327,6 +352,12 @@ TAKE = Op(
     gradient=partials(_take_gradient, None),
     returns_scalar=True,
     selects=_take,
+    samples=lambda: [
+        *(sample((3, 4), [[2, 0, 2]], axis=axis, extremes=()) for axis in (None, 0, -1)),
+        sample((3,), [True, True], axis=None, extremes=()),
+        sample((3,), 1, axis=0, extremes=(1, 1)),
+        sample((3, 2), no_indices(), axis=1, extremes=()),
+    ],
 )
 ASSIGN = WriteOp(
     "assign",
@@ -334,6 +365,9 @@ ASSIGN = WriteOp(
     _writing(_check_assignment),
     like_first,
     gradient=broadcasting(None, lambda g: g),
+    samples=lambda: [
+        sample(*shapes, fit="assign") for shapes in [((2, 3), (3,)), ((2,), (1, 2)), ((0, 2), ())]
+    ],
 )
 SCATTER = WriteOp(
     "assign",
@@ -343,6 +377,7 @@ SCATTER = WriteOp(
     gradient=_scatter_gradient(overwrites=True),
     takes_late=True,
     selects=_gather,
+    samples=_writes,
 )
 SCATTER_ADD = WriteOp(
     "scatter_add",
@@ -353,6 +388,7 @@ SCATTER_ADD = WriteOp(
     takes_late=True,
     selects=_gather,
     accumulates=True,
+    samples=_writes,
 )
 LAST_WRITES = Op(
     "last_writes",
@@ -363,4 +399,5 @@ LAST_WRITES = Op(
     takes_late=True,
     shape_only=True,
     work=_gather_work,
+    samples=_look_ups,
 )

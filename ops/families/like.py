@@ -5,11 +5,12 @@ Each op's first input lends only its shape. Where shapes are known, public ops d
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import Array, Gradient, nd, partials
 from ndflow.ops.inference import like_first, like_second
 from ndflow.ops.registry import Op
@@ -70,7 +71,12 @@ def _sum(like: Buffer, array: Buffer) -> Any:
     return np.add.reduce(array, stretched(array.shape, like.shape)).reshape(like.shape)
 
 
-def _define(name: str, kernel: Callable[..., Any], undo: Callable[[Array, Array], Array]) -> Op:
+def _define(
+    name: str,
+    kernel: Callable[..., Any],
+    undo: Callable[[Array, Array], Array],
+    shapes: Iterable[tuple[FixedShape, FixedShape]],
+) -> Op:
     return Op(
         name,
         kernel,
@@ -78,9 +84,22 @@ def _define(name: str, kernel: Callable[..., Any], undo: Callable[[Array, Array]
         like_second,
         gradient=partials(None, lambda g, like: undo(g, like)),
         shape_only=True,
+        samples=lambda: [sample(*pair) for pair in shapes],
     )
 
 
-SUM_LIKE = _define("sum_like", _sum, broadcast_like)
-BROADCAST_LIKE = _define("broadcast_like", lambda like, x: np.broadcast_to(x, like.shape), sum_like)
-RESHAPE_LIKE = _define("reshape_like", lambda like, x: x.reshape(like.shape), reshape_like)
+_STRETCHES = [((2, 1), (3, 2, 2)), ((), (2,)), ((2,), (2,)), ((1,), (0,))]
+
+SUM_LIKE = _define("sum_like", _sum, broadcast_like, _STRETCHES)
+BROADCAST_LIKE = _define(
+    "broadcast_like",
+    lambda like, x: np.broadcast_to(x, like.shape),
+    sum_like,
+    [pair[::-1] for pair in _STRETCHES],
+)
+RESHAPE_LIKE = _define(
+    "reshape_like",
+    lambda like, x: x.reshape(like.shape),
+    reshape_like,
+    [((2, 3), (6,)), ((0, 2), (0,))],
+)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ndflow.ops.families.indexing import Mask, along
 from ndflow.ops.families.like import known_like
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import CONSTANT, Array, Scattered, nd, partials
 from ndflow.ops.inference import Known, like_first
 from ndflow.ops.registry import MaskError, Op
@@ -57,6 +58,11 @@ BOOLEAN_MASK = Op(
     like_first,
     gradient=partials(_mask_gradient, None),
     selects=_mask,
+    samples=lambda: [
+        sample((3, 2), [2, 0, 1], axis=0),
+        sample((2, 3), [False, True, True], axis=-1),
+        sample((2, 2), [False, False], axis=0),
+    ],
 )
 
 
@@ -70,6 +76,7 @@ def nonzero_op(rank: int) -> Op:
         lambda inputs, outputs: (inputs, [_INDEX] * rank),
         gradient=CONSTANT,
         num_outputs=rank,
+        samples=lambda: [sample(np.arange(n**rank).reshape([n] * rank) % 3) for n in (0, 3)],
     )
 
 
@@ -118,4 +125,8 @@ def unique_op(extras: int) -> Op:
         _unique_dtypes,
         gradient=partials(_unique_gradient),
         num_outputs=1 + extras,
+        samples=lambda: [
+            sample(shape, axis=axis, index=extras > 2, inverse=extras > 0, counts=extras > 1)
+            for shape, axis in [((2, 3), None), ((3, 2), 0), ((2, 3), -1), ((0,), None)]
+        ],
     )

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.families.elementwise import UFUNCS
+from ndflow.ops.families.samples import POSITIVE, sample
 from ndflow.ops.gradients import IDENTITY
 from ndflow.ops.inference import dtype_rule, given_dtype, no_extents
-from ndflow.ops.registry import Op
+from ndflow.ops.registry import Op, Sample
 from ndflow.storage.pool import Buffer, DType
 
 # Converts as NumPy converts a real Python number: an integer must fit.
@@ -26,6 +27,7 @@ CONVERT_NUMBER = Op(
     given_dtype,
     gradient=IDENTITY,
     returns_scalar=True,
+    samples=lambda: [sample((), dtype=np.dtype(float)), sample(3, dtype=np.dtype(np.int8))],
 )
 
 
@@ -47,6 +49,11 @@ def _define(ufunc: np.ufunc, function: Callable[..., Any]) -> Op:
             raise OverflowError(f"{name} of {values} does not fit in int64; use floats")
         out[...] = result
 
+    def samples() -> list[Sample]:
+        integers = [sample(*[7, 2][: ufunc.nin])]
+        takes_floats = any(types.startswith("d") for types in ufunc.types)
+        return integers + [sample(*[()] * ufunc.nin, domain=POSITIVE)] * takes_floats
+
     return Op(
         name,
         kernel,
@@ -55,6 +62,7 @@ def _define(ufunc: np.ufunc, function: Callable[..., Any]) -> Op:
         gradient=UFUNCS[ufunc].gradient,
         fills_out=True,
         returns_scalar=True,
+        samples=samples,
     )
 
 

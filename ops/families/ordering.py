@@ -9,9 +9,10 @@ import numpy as np
 
 from ndflow.ops.families.indexing import along, numpy_key
 from ndflow.ops.families.like import extent_of, known_like
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_nothing, nd, partials
 from ndflow.ops.inference import Known, always, carrying, dtype_rule, like_first
-from ndflow.ops.registry import Op, Slice
+from ndflow.ops.registry import Op, Sample, Slice
 from ndflow.ops.shapes import Extents, check_axis, compatible, intersect, replace_axis
 from ndflow.storage.pool import Buffer
 
@@ -120,6 +121,11 @@ def _stack_gradient(pull: Pull) -> list[Array]:
     return [_part(pull, position, position) for position in range(len(pull.wanted))]
 
 
+def _sorts() -> list[Sample]:
+    cases = [((5,), 0), ((3, 4), 0), ((2, 3), -1), ((2, 0), 1)]
+    return [sample(shape, axis=axis, kind=None, stable=None) for shape, axis in cases]
+
+
 _promoted = dtype_rule(lambda *dtypes, axis: np.result_type(*dtypes))
 
 SORT = Op(
@@ -129,6 +135,7 @@ SORT = Op(
     like_first,
     gradient=partials(_sort_gradient),
     fills_out=True,
+    samples=_sorts,
 )
 ARGSORT = Op(
     "argsort",
@@ -136,6 +143,7 @@ ARGSORT = Op(
     carrying(_sort_shape),
     always(np.intp),
     gradient=CONSTANT,
+    samples=_sorts,
 )
 # Puts each line along an axis in the `order` that `argsort` gave, or takes it back out of it.
 PERMUTE: Op = Op(
@@ -147,6 +155,11 @@ PERMUTE: Op = Op(
         lambda g, b, axis, inverse: g._apply(PERMUTE, b, axis=axis, inverse=not inverse), None
     ),
     fills_out=True,
+    samples=lambda: [
+        sample(source, np.argsort(source, call["axis"]), axis=call["axis"], inverse=inverse)
+        for (source,), call in _sorts()
+        for inverse in (False, True)
+    ],
 )
 CONCAT = Op(
     "concat",
@@ -155,6 +168,11 @@ CONCAT = Op(
     _promoted,
     gradient=Gradient(_concat_gradient, keeps_nothing),
     fills_out=True,
+    samples=lambda: [
+        sample((2, 3), (1, 3), (0, 3), axis=0),
+        sample((2, 1), [[1], [2]], (2, 2), axis=-1),
+        sample((0,), axis=0),
+    ],
 )
 STACK = Op(
     "stack",
@@ -163,4 +181,9 @@ STACK = Op(
     _promoted,
     gradient=Gradient(_stack_gradient, keeps_nothing),
     fills_out=True,
+    samples=lambda: [
+        sample((2, 3), (2, 3), axis=1),
+        sample((), 1, (), axis=-1),
+        sample((0,), axis=0),
+    ],
 )

@@ -12,9 +12,10 @@ import numpy as np
 from ndflow.engine._parallel import run_pieces
 from ndflow.ops import blas
 from ndflow.ops.families.like import known_like, reshape_like, sum_like
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
 from ndflow.ops.inference import Known, dtype_rule, like_second
-from ndflow.ops.registry import Op
+from ndflow.ops.registry import Op, Sample
 from ndflow.ops.shapes import (
     Extents,
     FixedShape,
@@ -89,9 +90,9 @@ def _fits(output: Extents, known: Known, trial: tuple[Extents, Extents]) -> bool
         return False
 
 
-def _agreed(shapes: Sequence[Extents]) -> Shape:
-    is_one_rank = len(set(map(len, shapes))) == 1
-    return functools.reduce(generalize, shapes[1:], shapes[0]) if is_one_rank else None
+def _agreed(shapes: Sequence[Shape]) -> Shape:
+    is_one_rank = len({len(shape or ()) for shape in shapes}) == 1
+    return functools.reduce(generalize, shapes) if is_one_rank else None
 
 
 def _matmul_work(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) -> float:
@@ -178,12 +179,23 @@ def _matmul_gradient(pull: Pull) -> list[Array]:
     return results
 
 
+def _products() -> list[Sample]:
+    lefts, rights = [(3,), (2, 3), (2, 1, 2, 3)], [(3,), (3, 4), (2, 3, 1)]
+    empty = [((0, 3), (3, 2)), ((2, 0), (0, 2)), ((2, 1, 0), (0, 2)), ((0,), (0,))]
+    return [sample(*shapes) for shapes in [*itertools.product(lefts, rights), *empty]]
+
+
 AS_MATRIX = Op(
     "as_matrix",
     lambda operand, array, axis: np.expand_dims(array, axis) if operand.ndim == 1 else array,
     infer_dtype=like_second,
     gradient=partials(None, lambda g, like: reshape_like(g, like)),
     shape_only=True,
+    samples=lambda: [
+        sample((2,), (3,), axis=-2),
+        sample((2, 2), (3,), axis=-1),
+        sample((0,), (0,), axis=-1),
+    ],
 )
 MATMUL = Op(
     "matmul",
@@ -194,4 +206,5 @@ MATMUL = Op(
     fills_out=True,
     returns_scalar=True,
     work=_matmul_work,
+    samples=_products,
 )

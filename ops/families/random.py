@@ -9,10 +9,11 @@ import numpy as np
 
 from ndflow.ops.families.elementwise import requested_shape
 from ndflow.ops.families.like import broadcasting
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import CONSTANT, Gradient
 from ndflow.ops.inference import Known, given_dtype
 from ndflow.ops.keys import Key
-from ndflow.ops.registry import Late, Op
+from ndflow.ops.registry import Late, Op, Sample
 from ndflow.ops.shapes import FixedShape, broadcast, broadcasts_to, unbroadcast
 from ndflow.storage.pool import Buffer, DType
 
@@ -29,7 +30,9 @@ def _shape(
     return inputs, [extents]
 
 
-def _distribution(name: str, draw: Callable[..., None], gradient: Gradient) -> Op:
+def _distribution(name: str, draw: Callable[..., None], gradient: Gradient, *parameters: Any) -> Op:
+    """`parameters` are for the samples, and have at most the shape (2,)."""
+
     def kernel(
         *parameters: Buffer,
         out: Buffer,
@@ -41,6 +44,11 @@ def _distribution(name: str, draw: Callable[..., None], gradient: Gradient) -> O
         sequence = np.random.SeedSequence(key.seed, spawn_key=(key.number, *path))
         draw(np.random.default_rng(sequence), out, *parameters)
 
+    def samples() -> list[Sample]:
+        dtype = np.dtype(int if gradient is CONSTANT else float)
+        sizes = [None, (3, 2), (0, 2)] if parameters else [(5,), (0,)]
+        return [sample(*parameters, size=size, dtype=dtype, key=Key(1, 2)) for size in sizes]
+
     return Op(
         name,
         kernel,
@@ -51,6 +59,7 @@ def _distribution(name: str, draw: Callable[..., None], gradient: Gradient) -> O
         returns_scalar=True,
         takes_late=True,
         is_random=True,
+        samples=samples,
     )
 
 
@@ -91,9 +100,15 @@ UNIFORM = _distribution(
     broadcasting(
         lambda g, y, a, b: g * (b - y) / (b - a), lambda g, y, a, b: g * (y - a) / (b - a)
     ),
+    -1.0,
+    [0.5, 2.0],
 )
 NORMAL = _distribution(
-    "normal", _normal, broadcasting(lambda g: g, lambda g, y, a, b: g * (y - a) / b)
+    "normal",
+    _normal,
+    broadcasting(lambda g: g, lambda g, y, a, b: g * (y - a) / b),
+    [-1.0, 3.0],
+    0.5,
 )
-RANDINT = _distribution("randint", _randint, CONSTANT)
+RANDINT = _distribution("randint", _randint, CONSTANT, 1, [5, 50])
 PERMUTATION = _distribution("permutation", _permutation, CONSTANT)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ndflow.ops.families.elementwise import nonzero_or_one
 from ndflow.ops.families.like import broadcast_like, known_like, reshape_like
+from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_inputs, nd, partials
 from ndflow.ops.inference import (
     Known,
@@ -23,7 +24,7 @@ from ndflow.ops.inference import (
     like_first,
     no_extents,
 )
-from ndflow.ops.registry import Op
+from ndflow.ops.registry import Op, Sample
 from ndflow.ops.shapes import Axes, Extents, check_axes, check_axis, size_of
 from ndflow.storage.pool import Buffer, DType
 
@@ -55,7 +56,10 @@ def _reduction(
     *,
     has_identity: bool = True,
     one_axis: bool = False,
+    **sampled: Any,
 ) -> Op:
+    """`sampled` has the op's further attributes, for its samples."""
+
     @carrying
     def by_axis(source: Extents, *, axis: Axes, keepdims: bool, **others: Any) -> Extents:
         if one_axis and axis is not None:
@@ -71,6 +75,16 @@ def _reduction(
             return inputs, [()]
         return by_axis(inputs, outputs, **attributes)
 
+    def samples() -> list[Sample]:
+        cases: list[tuple[Any, Axes]] = [((2, 3), None), ((2, 3), -1), ((), None), ((0, 2), 1)]
+        cases += [] if one_axis else [((2, 2, 3), (0, -1)), ((2,), ())]
+        cases += [((0, 2), 0)] * has_identity
+        return [
+            sample(source, axis=axis, keepdims=keepdims, **sampled)
+            for source, axis in cases
+            for keepdims in (False, True)
+        ]
+
     function = getattr(np, name)
     return Op(
         name,
@@ -79,6 +93,7 @@ def _reduction(
         _dtype_of(function),
         gradient=gradient,
         returns_scalar=True,
+        samples=samples,
     )
 
 
@@ -226,8 +241,8 @@ ALL = _reduction("all", CONSTANT)
 ARGMAX = _reduction("argmax", CONSTANT, has_identity=False, one_axis=True)
 ARGMIN = _reduction("argmin", CONSTANT, has_identity=False, one_axis=True)
 MEAN = _reduction("mean", partials(_mean_gradient), _average(np.mean))
-VAR = _reduction("var", partials(_variance_gradient), _average(np.var))
-STD = _reduction("std", partials(_deviation_gradient), _average(np.std))
+VAR = _reduction("var", partials(_variance_gradient), _average(np.var), ddof=0.5)
+STD = _reduction("std", partials(_deviation_gradient), _average(np.std), ddof=0)
 COUNT = Op(
     "count",
     lambda source, axis: np.array(_count(source.shape, axis), np.int64),
@@ -237,6 +252,7 @@ COUNT = Op(
     returns_scalar=True,
     shape_only=True,
     work=lambda inputs, outputs: 1,
+    samples=lambda: [sample((2, 3), axis=None), sample((2, 0, 3), axis=(0, -1))],
 )
 COFACTORS = Op(
     "cofactors",
@@ -244,6 +260,12 @@ COFACTORS = Op(
     like_first,
     like_first,
     gradient=Gradient(_cofactors_gradient, keeps_inputs),
+    samples=lambda: [
+        sample([[2.0, 0, 3], [0, 0, 5], [0, 0, 0]], axis=1),
+        sample((2, 3), (2, 3), axis=None),
+        sample((5, 1), (5, 1), (5, 1), axis=0),
+        sample((0, 2), axis=0),
+    ],
 )
 CUMSUM = Op(
     "cumsum",
@@ -252,4 +274,8 @@ CUMSUM = Op(
     _dtype_of(np.cumsum),
     gradient=partials(_cumsum_gradient),
     fills_out=True,
+    samples=lambda: [
+        sample(shape, axis=axis, dtype=None)
+        for shape, axis in [((2, 3), None), ((2, 3), -2), ((), 0), ((2, 0), 1)]
+    ],
 )

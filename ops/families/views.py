@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndflow.ops.families.elementwise import requested_shape
+from ndflow.ops.families.samples import of_any_shape, sample
 from ndflow.ops.inference import Known, carrying, like_first, shape_rule
 from ndflow.ops.registry import Late, ViewOp, known_extent
 from ndflow.ops.shapes import (
@@ -93,7 +94,7 @@ def _flipped(layout: Layout, result: FixedShape, *, axis: Axes) -> Layout:
     return layout.select([slice(None, None, -1 if i in flipped else 1) for i in range(len(result))])
 
 
-def _permutation(name: str, order: Callable[..., Sequence[int]]) -> ViewOp:
+def _permutation(name: str, order: Callable[..., Sequence[int]], **sampled: Any) -> ViewOp:
     """Define an op whose result has the source's axes in `order(rank, **attributes)`."""
     return ViewOp(
         name,
@@ -101,6 +102,7 @@ def _permutation(name: str, order: Callable[..., Sequence[int]]) -> ViewOp:
         infer_shape=carrying(
             lambda shape, /, **named: tuple(shape[axis] for axis in order(len(shape), **named))
         ),
+        samples=lambda: [sample(shape, **sampled) for shape in [(2, 3, 4), (2, 0, 1)]],
     )
 
 
@@ -135,11 +137,32 @@ def _strided(layout: Layout, result: FixedShape, *, window: Layout) -> Layout | 
 _in_order = functools.partial(ViewOp, keeps_contiguous=lambda **attributes: True)
 
 RESHAPE = _in_order(
-    "reshape", kernel=_reshaped, infer_shape=_reshape_shape, takes_late=True, needs_contiguous=True
+    "reshape",
+    kernel=_reshaped,
+    infer_shape=_reshape_shape,
+    takes_late=True,
+    needs_contiguous=True,
+    samples=lambda: [
+        sample((2, 3), shape=(3, -1)),
+        sample((), shape=(1,)),
+        sample((0, 2), shape=(2, 0)),
+    ],
 )
-EXPAND_DIMS = _in_order("expand_dims", kernel=_reshaped, infer_shape=carrying(_expand_dims_shape))
+EXPAND_DIMS = _in_order(
+    "expand_dims",
+    kernel=_reshaped,
+    infer_shape=carrying(_expand_dims_shape),
+    samples=lambda: of_any_shape(axis=(0, -1)),
+)
 SQUEEZE = _in_order(
-    "squeeze", kernel=_reshaped, infer_shape=shape_rule(_squeeze_shape, _unsqueezed)
+    "squeeze",
+    kernel=_reshaped,
+    infer_shape=shape_rule(_squeeze_shape, _unsqueezed),
+    samples=lambda: [
+        sample((1, 2, 1), axis=None),
+        sample((1, 2, 1), axis=-1),
+        sample((0, 1), axis=1),
+    ],
 )
 BROADCAST_TO = ViewOp(
     "broadcast_to",
@@ -147,11 +170,17 @@ BROADCAST_TO = ViewOp(
     infer_shape=_broadcast_shape,
     takes_late=True,
     read_only=True,
+    samples=lambda: [sample((2, 1), shape=(2, 2, 3)), sample((1,), shape=(0,))],
 )
-FLIP = ViewOp("flip", kernel=_flipped, infer_shape=carrying(_flip_shape))
-TRANSPOSE = _permutation("transpose", _transposed)
-SWAPAXES = _permutation("swapaxes", _swapped)
-MOVEAXIS = _permutation("moveaxis", _moved)
+FLIP = ViewOp(
+    "flip",
+    kernel=_flipped,
+    infer_shape=carrying(_flip_shape),
+    samples=lambda: [*of_any_shape(axis=None), sample((2, 3), axis=-1)],
+)
+TRANSPOSE = _permutation("transpose", _transposed, axes=(1, -1, 0))
+SWAPAXES = _permutation("swapaxes", _swapped, first=0, second=-1)
+MOVEAXIS = _permutation("moveaxis", _moved, source=(0, 1), destination=(-1, 0))
 # In a graph, any chain of the ops above and of slices, collapsed into a `window` of its source.
 STRIDED = ViewOp(
     "strided",
@@ -159,6 +188,9 @@ STRIDED = ViewOp(
     infer_shape=lambda inputs, outputs, window: (inputs, [window.shape]),
     needs_contiguous=True,
     keeps_contiguous=lambda window: window.is_contiguous(),
+    samples=lambda: [sample((2, 3), window=Layout(1, (rows, 2), (2, 1))) for rows in (0, 2)],
 )
 # In a graph, where `detach` was called.
-DETACH = _in_order("detach", kernel=lambda layout, result: layout, infer_shape=like_first)
+DETACH = _in_order(
+    "detach", kernel=lambda layout, result: layout, infer_shape=like_first, samples=of_any_shape
+)
