@@ -29,6 +29,10 @@ def register_op(
     Each `infer_*(inputs, outputs, **attributes)` takes two lists, with None for the unknown, and
     returns both, refined. Without them, the shapes are whatever `compute` returns, all inputs
     and outputs have one dtype, and storage is dense.
+
+    `gradient(out_grad, output, *inputs, **attributes)` computes with ndflow's arrays, and returns a
+    tuple with each input's gradient, or None for zero. With several outputs, its first two
+    arguments are tuples. Without it, a gradient that reaches the op is an error.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"register_op: name must be a string that is not empty, got {name!r}")

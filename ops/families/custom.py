@@ -11,11 +11,23 @@ import numpy as np
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
-from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, like_second, same_type
+from ndflow.ops.inference import (
+    DENSE,
+    SPARSE,
+    Known,
+    Rule,
+    default_storage,
+    dynamic_shape,
+    like_second,
+    same_type,
+)
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import Shape, compatible, is_fixed
 from ndflow.storage.cuda import is_on_gpu
 from ndflow.storage.pool import Buffer
+
+# By name, the latest of each, for saved graphs to find.
+REGISTERED: dict[str, Op] = {}
 
 
 def define(
@@ -36,16 +48,17 @@ def define(
         # Copies, because `compute` may keep what it returns.
         return tuple(_copy(name, result) for result in results)
 
-    return Op(
+    REGISTERED[name] = op = Op(
         name,
         kernel,
         _checked(infer_shape, "infer_shape", _as_shape, compatible, ValueError) or dynamic_shape,
         _checked(infer_dtype, "infer_dtype", check_dtype, operator.eq, TypeError) or same_type,
-        _checked(infer_stype, "infer_stype", str, operator.eq, TypeError) or default_storage,
+        _checked(infer_stype, "infer_stype", _as_stype, operator.eq, TypeError) or default_storage,
         gradient and _gradient(name, gradient),
         num_outputs,
         is_opaque=True,
     )
+    return op
 
 
 def _gradient(name: str, function: Callable[..., Any]) -> Gradient:
@@ -141,6 +154,12 @@ def _as_shape(shape: Any) -> Shape:
     if any(extent is not None and extent < 0 for extent in extents):
         raise ValueError(f"infer_shape gave {extents}; an unknown extent is None")
     return extents
+
+
+def _as_stype(stype: Any) -> str:
+    if stype not in (DENSE, *SPARSE):
+        raise ValueError(f"infer_stype gave {stype!r}; choose one of {(DENSE, *SPARSE)}")
+    return str(stype)
 
 
 def _checked(

@@ -130,6 +130,16 @@ def _moved(rank: int, *, source: Axes, destination: Axes) -> Sequence[int]:
     return [placed[axis] if axis in placed else next(others) for axis in range(rank)]
 
 
+def _strided_shape(inputs: Known, outputs: Known, *, window: Layout) -> tuple[Known, Known]:
+    """A window may come from a file, so this is what keeps it inside its buffer."""
+    if (size := size_of(inputs[0])) is not None and 0 not in window.shape:
+        reaches = [(n - 1) * stride for n, stride in zip(window.shape, window.strides, strict=True)]
+        first = window.offset + sum(reach for reach in reaches if reach < 0)
+        if first < 0 or first + sum(map(abs, reaches)) >= size:
+            raise ValueError(f"the window {window} lies outside an array of shape {inputs[0]}")
+    return inputs, [window.shape]
+
+
 def _strided(layout: Layout, result: FixedShape, *, window: Layout) -> Layout | None:
     return window._replace(offset=layout.offset + window.offset) if layout.is_contiguous() else None
 
@@ -185,7 +195,7 @@ MOVEAXIS = _permutation("moveaxis", _moved, source=(0, 1), destination=(-1, 0))
 STRIDED = ViewOp(
     "strided",
     kernel=_strided,
-    infer_shape=lambda inputs, outputs, window: (inputs, [window.shape]),
+    infer_shape=_strided_shape,
     needs_contiguous=True,
     keeps_contiguous=lambda window: window.is_contiguous(),
     samples=lambda: [sample((2, 3), window=Layout(1, (rows, 2), (2, 1))) for rows in (0, 2)],

@@ -82,7 +82,7 @@ def test_an_op_may_use_ndflow_and_run_in_a_loop(any_engine):
         ({}, [], TypeError, "dtype of a result is unknown"),
         ({"infer_shape": lambda i, o: [(2,)]}, ["f4"], TypeError, r"return \(inputs, outputs\)"),
         ({"infer_shape": lambda i, o: ([(3,)], o)}, ["f4"], ValueError, r"\(3,\) as input 0"),
-        ({"infer_stype": lambda i, o: (i, ["csr"])}, ["f4"], NotImplementedError, "'csr'"),
+        ({"infer_stype": lambda i, o: (i, ["coo"])}, ["f4"], ValueError, "'coo'; choose"),
     ],
 )
 def test_a_rule_that_fails_raises_at_the_call(options, inputs, expected, message):

@@ -9,6 +9,7 @@ from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.products import MATMUL
 from ndflow.ops.registry import Slice
 from ndflow.ops.shapes import compatible
+from ndflow.storage.layout import Layout
 from tests.ops.test_registry_oracles import OPS, every_op, expected
 
 F4, F8, BOOL = np.dtype("f4"), np.dtype("f8"), np.dtype(bool)
@@ -146,10 +147,12 @@ def test_dtypes_that_are_forced(name, attributes, known, forced):
     ("name", "attributes", "inputs", "output", "message"),
     [
         ("matmul", {}, [(2, 2, 3), _], (), "no product of shapes"),
+        ("strided", {"window": Layout(1, (2,), (3,))}, [(4,)], _, "lies outside"),
+        ("strided", {"window": Layout(1, (3,), (-1,))}, [(4,)], _, "lies outside"),
         ("concat", {"axis": 0}, [(4,), _], (3,), "add up to more"),
         ("reshape", {"shape": (-1,)}, [(_, 3)], (10,), "has the 10 elements"),
     ],
 )
-def test_an_output_that_no_input_could_give(name, attributes, inputs, output, message):
+def test_an_impossible_call_raises(name, attributes, inputs, output, message):
     with pytest.raises(ValueError, match=message):
         OPS[name].infer_shape(inputs, [output], **attributes)

@@ -22,7 +22,7 @@ def _find_ops():
             if isinstance(item, Op):
                 found[item] = name.lower()
             elif isinstance(item, dict):
-                ops = [op for op in item.values() if isinstance(op, Op)]
+                ops = [op for op in item.values() if isinstance(op, Op) and not op.is_opaque]
                 found |= {op: f"{name.lower()}_{op.name}" for op in ops}
     return {name: op for op, name in found.items()}
 
