@@ -39,6 +39,8 @@ from ndflow.storage.device import Device
 
 def read(source: Value, index: Any) -> Value:
     key, arrays = _parse(index, source.device)
+    if _is_all_of_sparse(source, key):
+        return source
     if key == (Mask(),) and len(arrays[0].shape or ()) == 1:
         return dispatch.apply(BOOLEAN_MASK, [source, *arrays], {"axis": 0})[0]
     if arrays:
@@ -58,13 +60,10 @@ def write(target: Value, index: Any, item: ArrayLike) -> None:
         value = dispatch.as_dtype("assign", operand, target.dtype, target.device)
     else:
         value = upload(item, target.dtype, target.device)
-    # A sparse array has no views to write through.
-    if target.stype in SPARSE and is_everything(key):
-        if target.shape is not None:
-            free_axes(key, len(target.shape))
+    if _is_all_of_sparse(target, key):
         dispatch.write(ASSIGN, target, [value], {"fit": "assign"})
         return
-    if arrays or target.stype in SPARSE:
+    if arrays or target.stype in SPARSE:  # which has no views to write through
         # Which elements were written must still be known afterwards.
         arrays = [dispatch.copy(a) if memory_of(a) is memory_of(target) else a for a in arrays]
         dispatch.write(SCATTER, target, [value, *arrays], {"key": key})
@@ -83,6 +82,14 @@ def index_array(item: ArrayLike, device: Device) -> tuple[Value, tuple[int, ...]
         host = host.astype(np.intp)  # NumPy makes [] a float array.
     ranged = host.size and host.dtype.kind in "iu"
     return upload(host, None, device), (int(host.min()), int(host.max())) if ranged else ()
+
+
+def _is_all_of_sparse(value: Value, key: Key) -> bool:
+    if value.stype not in SPARSE or not is_everything(key):
+        return False
+    if value.shape is not None:
+        free_axes(key, len(value.shape))  # It refuses too many.
+    return True
 
 
 def _is_same_memory(first: Value, second: Value) -> bool:

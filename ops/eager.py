@@ -24,13 +24,20 @@ from ndflow.ops.view import View
 from ndflow.storage.device import Device, Gpu, cpu
 
 
-def compute(call: Call, inputs: Sequence[View], device: Device) -> list[View]:
-    """Start a call that makes new arrays on `device`."""
+def compute(
+    call: Call, inputs: Sequence[View], device: Device, stype: str | None = None
+) -> list[View]:
+    """Start a call that makes new arrays on `device`.
+
+    `stype` is what a graph gives for the first, perhaps from less knowledge of the inputs' ranks.
+    """
     if call.op is COPY and not _shares_memory(inputs[0].device, device):
         return [_transfer(inputs[0], device, call.site)]
     inputs = _within_reach(call, inputs, device)
     plan = plan_for(call, inputs, device)
     outputs = list(map(View.new, plan.types))
+    if plan.sparse and stype:
+        outputs[0].chunk.stype = stype
     _start([Task(call, plan, inputs, outputs)])
     return outputs
 

@@ -30,22 +30,20 @@ class Plan(NamedTuple):
     sparse: Choice | None = None  # None if every input and result is dense
 
 
-def plan_for(call: Call, inputs: Sequence[Value], device: Device, *, warns: bool = True) -> Plan:
+def plan_for(call: Call, inputs: Sequence[Value], device: Device, warns: bool = True) -> Plan:
     """Check a call, and infer what can be known of its results. A fallback warns."""
-    facts = list(call.attributes.values())
+    op, attributes, site, late = call
+    facts: list[Any] = [op, tuple(attributes), late, device, *attributes.values()]
     for value in inputs:
         facts += value.shape, value.dtype, value.stype
-    op = call.op
-    make = _make if op.is_opaque or op.is_random else _recall
     try:
-        plan = make(op, tuple(call.attributes), call.late, device, *facts)
+        plan = None if op.is_opaque or op.is_random else _recall(*facts)
     except TypeError:
-        if make is _make:
-            raise
         plan = None  # If a bad attribute does not hash, the op's own rule has the better message.
-    plan = plan or _make(op, tuple(call.attributes), call.late, device, *facts)
+    if plan is None:
+        plan = _make(*facts)
     if plan.sparse and plan.sparse.falls_back and warns:
-        fallback.warn(op.name, call.site)
+        fallback.warn(op.name, site)
     return plan
 
 

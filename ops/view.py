@@ -48,7 +48,7 @@ class TrackedChunk(Chunk):
     history: Any = None  # what gradients need to know of it: see `autograd.tape`
 
     def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
-        super().__init__(device, dtype, shape)
+        self.device, self.dtype, self.shape = device, dtype, shape  # A call costs 2% of a small op.
         self.home = current_scope.get()
 
 
@@ -63,7 +63,8 @@ class View(Value):
     def new(type: Type) -> View:
         """Return the whole of a chunk that has no memory yet."""
         chunk = TrackedChunk(type.device, type.dtype, type.shape)
-        chunk.stype = type.stype
+        if type.stype != DENSE:
+            chunk.stype = type.stype
         if not is_fixed(type.shape):
             chunk.shape_variable = Variable(chunk.home)
         return View(chunk, type.shape)

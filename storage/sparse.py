@@ -276,10 +276,13 @@ def from_scipy(data: Any) -> Sparse:
 
 
 def _validated(data: Any) -> Any:
-    if hasattr(data, "indptr"):  # The other formats are checked by copying them.
+    """Make the checks that copying a SciPy array does not."""
+    if hasattr(data, "indptr"):
         if (np.diff(data.indptr) < 0).any():
             raise ValueError("indptr must not decrease")
         data.check_format(full_check=True)
+    elif data.format == "lil" and list(map(len, data.rows)) != list(map(len, data.data)):
+        raise ValueError("each row needs as many values as columns")
     return data
 
 

@@ -213,7 +213,7 @@ def test_whole_writes(stype):
     for source in [*STYPES, "default"]:
         x[...] = stored(second, source)
         x += stored(first, source)
-        x *= 2
+        x[:] *= 2
         check(x, 2 * (first + second), stype)
     x[:] = [1, 0, 0, 2]
     check(x, np.tile([1.0, 0, 0, 2], (5, 1)), stype)
