@@ -209,7 +209,7 @@ class Waiting(Operators):
         contents = self._sparse_contents("pickling").without_fill()
         if value.stype == CSR:
             return nd.array, (to_scipy(contents), value.dtype, value.device)
-        rows, values = contents.keys().copy(), contents.values.copy()
+        rows, values = contents.index()[0].copy(), contents.values.copy()
         return nd.sparse.from_rows, (rows, values, contents.shape, value.device)
 
     def _real(self, purpose: str) -> View:

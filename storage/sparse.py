@@ -64,7 +64,8 @@ class Sparse:
     def from_keys(cls, shape: tuple[int, ...], keys: Buffer, values: Buffer, fill: Buffer) -> Self:
         raise NotImplementedError
 
-    def keys(self) -> Buffer:
+    def union(self, other: Self) -> Self:
+        """Return the items that either stores. Each has 1 for this one, plus 2 for the other."""
         raise NotImplementedError
 
     def index(self) -> tuple[Buffer, ...]:
@@ -108,17 +109,17 @@ class Sparse:
         """Apply an elementwise function, which returns new memory."""
         fill = np.asarray(function(self.fill))
         if fill and not np.isnan(fill):
-            return self.stored_whole(np.zeros((), fill.dtype), function(self.to_dense()))
+            return self._stored_whole(function(self.to_dense()))
         return attrs.evolve(self, values=function(self.values), fill=fill)
 
     def without_fill(self) -> Self:
         """Return the same values, with nothing but zeros left out."""
-        return self.stored_whole(np.zeros((), self.dtype), self.to_dense()) if self.fill else self
+        return self._stored_whole(self.to_dense()) if self.fill else self
 
-    def stored_whole(self, fill: Buffer, dense: Buffer) -> Self:
+    def _stored_whole(self, dense: Buffer) -> Self:
         count = math.prod(self.shape[: self.item_axes])
         values = dense.reshape(count, *self.shape[self.item_axes :])
-        return self.from_keys(self.shape, np.arange(count), values, fill)
+        return self.from_keys(self.shape, np.arange(count), values, np.zeros((), dense.dtype))
 
     def counted_by(self, pool: Pool) -> Self:
         """Return the same in memory that `pool` counts. What it counts already is shared."""
@@ -159,9 +160,10 @@ class Csr(Sparse):
         rows, columns = np.divmod(keys, max(shape[1], 1))
         return cls.of(shape, values, fill, columns, _starts(np.bincount(rows, minlength=shape[0])))
 
-    def keys(self) -> Buffer:
-        rows, columns = self.index()
-        return np.asarray(rows * self.shape[1] + columns)
+    def union(self, other: Self) -> Self:
+        marks = self.with_scipy(np.full(len(self.values), 1, np.int8))
+        marks = marks + other.with_scipy(np.full(len(other.values), 2, np.int8))
+        return self.of(self.shape, marks.data, self.fill, marks.indices, marks.indptr)
 
     def index(self) -> tuple[Buffer, ...]:
         return np.repeat(np.arange(self.shape[0]), np.diff(self.starts)), self.columns
@@ -198,8 +200,10 @@ class RowSparse(Sparse):
     def from_keys(cls, shape: tuple[int, ...], keys: Buffer, values: Buffer, fill: Buffer) -> Self:
         return cls(shape, values, fill, np.asarray(keys, np.int64))
 
-    def keys(self) -> Buffer:
-        return self.rows
+    def union(self, other: Self) -> Self:
+        rows = np.union1d(self.rows, other.rows)
+        marks = np.isin(rows, self.rows) + 2 * np.isin(rows, other.rows)
+        return self.from_keys(self.shape, rows, marks, self.fill)
 
     def index(self) -> tuple[Buffer, ...]:
         return (self.rows,)
@@ -228,7 +232,7 @@ def as_layout(source: Sparse | Buffer, stype: str) -> Any:
         return source
     shape, fill = source.shape, source.fill
     if stype == CSR:
-        keys = source.keys()[:, None] * shape[1] + np.arange(shape[1])
+        keys = source.index()[0][:, None] * shape[1] + np.arange(shape[1])
         stored = source.values != fill
         return Csr.from_keys(shape, keys[stored], source.values[stored], fill)
     rows, columns = source.index()

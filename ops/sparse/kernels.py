@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from ndflow.ops.families.elementwise import convert_into
@@ -72,18 +73,16 @@ def scale(call: Call, *operands: Contents) -> Sparse:
 def combine_sparse(call: Call, left: Sparse, right: Sparse) -> Sparse:
     if left.stype != right.stype:
         left, right = as_layout(left, CSR), as_layout(right, CSR)
-    own_keys = left.keys(), right.keys()
-    keys = np.sort(np.concatenate(own_keys), kind="stable")  # which merges sorted runs
-    keys = keys[np.diff(keys, prepend=-1) > 0]
+    union = left.union(right)
     sides = []
-    for side, own in zip((left, right), own_keys, strict=True):
+    for side, mark in (left, 1), (right, 2):
         values = side.values
-        if len(own) < len(keys):
-            values = np.full((len(keys), *values.shape[1:]), side.fill)
-            values[np.searchsorted(keys, own)] = side.values
+        if len(values) < len(union.values):
+            values = np.full((len(union.values), *values.shape[1:]), side.fill)
+            values[np.flatnonzero(union.values & mark)] = side.values
         sides.append(values)
     fill = np.asarray(call.op.kernel(left.fill, right.fill))
-    return left.from_keys(left.shape, keys, call.op.kernel(*sides), fill)
+    return attrs.evolve(union, values=call.op.kernel(*sides), fill=fill)
 
 
 def combine_with_dense(call: Call, *operands: Contents) -> Buffer:

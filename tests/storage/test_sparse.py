@@ -10,10 +10,10 @@ HOST = np.array([[0.0, 2, 0], [0, 0, 0], [3, 0, np.nan]])
 
 def test_only_what_is_not_zero_is_stored():
     rows = as_layout(HOST, "row_sparse")
-    assert rows.keys().tolist() == [0, 2]
+    assert rows.rows.tolist() == [0, 2]
     for matrix in as_layout(HOST, "csr"), as_layout(rows, "csr"):
-        assert matrix.keys().tolist() == [1, 6, 8]
-    assert as_layout(matrix, "row_sparse").keys().tolist() == [0, 2]
+        assert (matrix.starts.tolist(), matrix.columns.tolist()) == ([0, 1, 1, 3], [1, 0, 2])
+    assert as_layout(matrix, "row_sparse").rows.tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("stype", LAYOUTS)
