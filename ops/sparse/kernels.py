@@ -197,10 +197,8 @@ def rows_gradient(like: Array, indices: Array, values: Array) -> Array:
 
 
 def _tostype_shape(inputs: Known, outputs: Known, *, stype: str) -> tuple[Known, Known]:
-    shape = outputs[0] if inputs[0] is None else inputs[0]
-    check_shape(stype, shape)
-    shape = (None, None) if shape is None and stype == CSR else shape
-    return [shape], [shape]
+    check_shape(stype, inputs[0])
+    return like_first([(None, None)] if inputs[0] is None and stype == CSR else inputs, outputs)
 
 
 def _from_rows_shape(inputs: Known, outputs: Known) -> tuple[Known, Known]:
@@ -211,13 +209,13 @@ def _from_rows_shape(inputs: Known, outputs: Known) -> tuple[Known, Known]:
             f"rows of shape {indices} in an array of shape {like} need values of shape "
             f"{indices + like[1:]}, got {values}"
         )
-    return inputs, [like]
+    return like_first(inputs, outputs)
 
 
 def _from_rows_dtype(inputs: Known, outputs: Known) -> tuple[Known, Known]:
     if inputs[1] is not None and inputs[1].kind not in "iu":
         raise TypeError(f"the rows must be integers, got {inputs[1]}; convert them with astype")
-    return inputs, inputs[:1]
+    return like_first(inputs, outputs)
 
 
 def _to_rows_stype(inputs: Known, outputs: Known) -> tuple[Known, Known]:
