@@ -25,8 +25,9 @@ from numpy import (
     uint64,
 )
 
-from ndflow import engine, nn, random, sparse
+from ndflow import autograd, engine, nn, random, sparse
 from ndflow._access import access
+from ndflow._compile import compile
 from ndflow._control import cond, foreach, while_loop
 from ndflow._functions.creation import (
     arange,
@@ -152,6 +153,7 @@ from ndflow._functions.shaping import (
     swapaxes,
     transpose,
 )
+from ndflow._grad import grad, value_and_grad
 from ndflow._graph import Graph, symbol
 from ndflow._ndarray import NDArray
 from ndflow._push import push, push_async
@@ -190,6 +192,7 @@ __all__ = [
     "array",
     "asarray",
     "astype",
+    "autograd",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -198,6 +201,7 @@ __all__ = [
     "broadcast_to",
     "ceil",
     "clip",
+    "compile",
     "complex64",
     "complex128",
     "concat",
@@ -239,6 +243,7 @@ __all__ = [
     "full",
     "full_like",
     "gpu",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -327,6 +332,7 @@ __all__ = [
     "uint32",
     "uint64",
     "unique",
+    "value_and_grad",
     "var",
     "waitall",
     "where",

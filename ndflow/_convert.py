@@ -36,7 +36,7 @@ NUMBER_TYPES = (bool, int, float, complex)
 class Handle:
     """The base of `NDArray`, for the modules that `NDArray` is itself built from."""
 
-    __slots__ = ("__weakref__", "_leaf", "_value")
+    __slots__ = ("__weakref__", "_value")
 
     _value: Value
 

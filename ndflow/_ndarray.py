@@ -1,4 +1,4 @@
-"""The array type. Operators and waits come from its base classes; NumPy's methods are here."""
+"""The array type. NumPy's methods are here; operators, waits and gradients are inherited."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ndflow._convert import (
     to_shape,
     to_values,
 )
-from ndflow._waiting import Waiting
+from ndflow._leaves import Differentiable
 from ndflow.ops import dispatch
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import ordering, reductions, views
@@ -32,12 +32,13 @@ from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.products import MATMUL
 from ndflow.ops.registry import ElementwiseOp, Op, ViewOp, WriteOp
 from ndflow.ops.shapes import Axes
+from ndflow.ops.sparse.kernels import TOSTYPE
 from ndflow.ops.values import IMMUTABLE, Kind
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 
 
-class NDArray(Waiting):
+class NDArray(Differentiable):
     """An n-dimensional array with NumPy's semantics, whose operations return at once.
 
     Make one with `ndflow.array`, `ndflow.zeros` and their kin. It hashes by identity. Its methods
@@ -95,6 +96,10 @@ class NDArray(Waiting):
     def to_device(self, device: Device) -> NDArray:
         """Return a copy on `device`, or this array if it is there already."""
         return self._converted(None, choose_device(device), copy=False)
+
+    def tostype(self, stype: str) -> NDArray:
+        """Return a copy with the storage type "default", "csr" or "row_sparse"."""
+        return compute(TOSTYPE, [self], stype=stype)
 
     def flatten(self) -> NDArray:
         return wrap(dispatch.copy(self._value)).reshape(-1)

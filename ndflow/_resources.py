@@ -10,9 +10,10 @@ import numpy as np
 from ndflow._ndarray import NDArray
 from ndflow.engine import Var
 from ndflow.engine._variable import Access
-from ndflow.ops import dispatch
+from ndflow.ops import capture, dispatch
 from ndflow.ops.families.custom import read_only
 from ndflow.ops.gpu.sharing import lendable
+from ndflow.ops.inference import SPARSE
 from ndflow.ops.view import View, reads_of
 from ndflow.storage.pool import Buffer
 
@@ -46,6 +47,10 @@ def resolve(
     for view in write_views:
         dispatch.check_writable(view)
         read += tuple(view.prerequisites())
+    # A look at an array's value takes nothing from its gradient, but a pushed function might.
+    _refuse_recorded(caller, write_views if caller == "access" else read_views + write_views)
+    for view in write_views:
+        dispatch.announce_write(view, caller, is_whole=False)
     return read, written + write_views, read_views, write_views
 
 
@@ -53,6 +58,15 @@ def lend(reads: Views, writes: Views, *, to_any_stream: bool = False) -> list[Bu
     """Return the buffers of arrays that the caller holds."""
     buffers = [lendable(view, to_any_stream=to_any_stream) for view in (*reads, *writes)]
     return [read_only(x) if i < len(reads) else x.view() for i, x in enumerate(buffers)]
+
+
+def _refuse_recorded(caller: str, views: Views) -> None:
+    tape = capture.taping.get()
+    if tape and tape.needs_gradients(views):
+        raise RuntimeError(
+            f"{caller}: while recording, it cannot take an array that needs a gradient, since "
+            "none would flow through it; use register_op with a gradient, or autograd.pause()"
+        )
 
 
 def _split(caller: str, role: str, items: Resources) -> tuple[Accesses, Views]:
@@ -63,6 +77,11 @@ def _split(caller: str, role: str, items: Resources) -> tuple[Accesses, Views]:
         if isinstance(item, Var):
             variables.append(item._variable)
         elif isinstance(item, NDArray):
+            if item.stype in SPARSE:
+                raise TypeError(
+                    f"{caller}: a {item.stype} array has no single buffer to lend; "
+                    'convert it with tostype("default")'
+                )
             values.append(item._value)
         else:
             raise TypeError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from ndflow.ops.control.binding import SignatureError
@@ -28,6 +28,14 @@ def leaves(tree: Any, name: str) -> dict[str, Any]:
         for key, child in children
         for path, leaf in leaves(child, f"{name}[{key!r}]").items()
     }
+
+
+def structure(tree: Any) -> Hashable:
+    """Return a key that is equal for trees that differ only in their leaves."""
+    children = _children(tree)
+    if children is None:
+        return None
+    return type(tree), *((type(key), key, structure(child)) for key, child in children)
 
 
 def rebuild(model: Any, items: Iterator[Any]) -> Any:

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from ndflow.engine._regions import overlap
 from ndflow.engine._site import Site, user_site
 from ndflow.ops.families.views import DETACH, STRIDED
 from ndflow.ops.graph import UPDATE, Graph, GraphBuilder
@@ -91,6 +92,15 @@ def memory_of(value: Value) -> Base:
     return value.chunk if isinstance(value, View) else origin(value.cell)
 
 
+@contextmanager
+def taped(tape: object) -> Iterator[None]:
+    token = taping.set(tape)
+    try:
+        yield
+    finally:
+        taping.reset(token)
+
+
 def whole(base: Base) -> Value:
     return Placeholder(base) if isinstance(base, Cell) else View(base, base.shape)
 
@@ -109,6 +119,12 @@ def path_of(value: Value, site: Site | None = None) -> tuple[Step, ...]:
     if (layout := value.layout) is not None:
         path = Step(Call(STRIDED, {"window": layout}, site), layout.shape), *path
     return (*path, Step(Call(DETACH, {}, site), value.shape)) if value.is_detached else path
+
+
+def may_overlap(first: View, second: View) -> bool:
+    """Tell whether two views of one chunk may have an element in common."""
+    one, other = first.box, second.box
+    return one is None or other is None or overlap(one, other)
 
 
 def is_symbol(value: Value) -> bool:
@@ -167,14 +183,13 @@ class Capture:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # The op that runs the function goes on the tape as a whole.
-        token, tape = active.set(self), taping.set(None)
+        token = active.set(self)
         self._open = True
         try:
-            yield
+            with taped(None):  # The op that runs the function goes on the tape as a whole.
+                yield
         finally:
             self._open = False
-            taping.reset(tape)
             active.reset(token)
 
     def add_parameter(self, type: Type, kind: Kind) -> None:

@@ -198,7 +198,8 @@ def check_writable(target: Value) -> None:
     if target.kind is Kind.READ_ONLY:
         raise ValueError(
             "assignment destination is read-only, as are broadcasts, slices of foreach's data, "
-            "and x[i] while the rank of x is unknown (x[i, ...] is not); write to a copy() of it"
+            "views of sparse arrays, NumPy arrays passed to a compiled function, and x[i] while "
+            "the rank of x is unknown (x[i, ...] is not); write to a copy() of it"
         )
     if target.kind is not Kind.WRITABLE:
         raise TypeError(

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
 
-from ndflow.ops import dispatch, keys
+from ndflow.ops import capture, dispatch, keys
 from ndflow.ops.control import calls, kernels
 from ndflow.ops.control.binding import Function
 from ndflow.ops.control.driver import ControlOp
@@ -31,11 +32,13 @@ def evaluate(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
             slots[slot] = value if value.kind in (kind, Kind.WEAK) else value.with_kind(kind)
 
     store(graph.inputs, inputs)
-    for (call, sources, outputs), expired in zip(graph.nodes, graph.expiries, strict=True):
-        types = [graph.types[slot] for slot in outputs]
-        store(outputs, _call(call, [slots[slot] for slot in sources], types))
-        for slot in expired:
-            del slots[slot]
+    tape = capture.taping.get()
+    with tape.replaying() if tape else nullcontext():
+        for (call, sources, outputs), expired in zip(graph.nodes, graph.expiries, strict=True):
+            types = [graph.types[slot] for slot in outputs]
+            store(outputs, _call(call, [slots[slot] for slot in sources], types))
+            for slot in expired:
+                del slots[slot]
     return [slots[slot] for slot in graph.outputs]
 
 

@@ -13,6 +13,9 @@ import hashlib
 import itertools
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
 from ndflow.engine._operation import current_operation
@@ -61,11 +64,24 @@ class NoStream(Stream):
 
 
 _shared = Stream(None)
+_aside: ContextVar[Stream | None] = ContextVar("ndflow.aside", default=None)
 _forking = threading.local()
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Give out keys that are only names, to be replaced, and leave the caller's stream as it is."""
+    token = _aside.set(Stream(0))
+    try:
+        yield
+    finally:
+        _aside.reset(token)
 
 
 def stream() -> Stream:
     """Return the caller's stream. A pushed function has only a branch until it needs one."""
+    if (names := _aside.get()) is not None:
+        return names
     operation = current_operation.get()
     if operation is None:
         return _shared

@@ -64,6 +64,11 @@ class Layout(NamedTuple):
         kept = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
         return Layout(self.offset, shape, (*added, *kept))
 
+    def without_repeats(self) -> Layout:
+        """Undo a broadcast: cut the axes that go nowhere to one element."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(n if stride else min(n, 1) for n, stride in pairs))
+
     def reshape(self, shape: tuple[int, ...]) -> Layout | None:
         """Return the same elements in another shape, or None if that takes a copy."""
         if 0 in shape:

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeAlias
 from ndflow.engine._site import Site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.capture import Base, Capture, Footprint
-from ndflow.ops.control.driver import ControlOp, Driver, Interface
+from ndflow.ops.control.driver import Driver, Interface
 from ndflow.ops.dispatch import Operand
 from ndflow.ops.graph import Graph
-from ndflow.ops.registry import Attributes, Call
+from ndflow.ops.registry import Attributes, Call, Op
 from ndflow.ops.values import Kind, Type, Value
 from ndflow.ops.view import TrackedChunk, View
 from ndflow.storage.device import Device
@@ -74,7 +74,7 @@ class Binding:
 
     def apply(
         self,
-        op: ControlOp,
+        op: Op,
         operands: Sequence[Value],
         results: Sequence[Signature],
         attributes: Attributes,

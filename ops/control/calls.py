@@ -20,7 +20,9 @@ from ndflow.ops.control.binding import (
 )
 from ndflow.ops.dispatch import Operand, as_value, promotable
 from ndflow.ops.families.elementwise import result_type
+from ndflow.ops.inference import SPARSE
 from ndflow.ops.shapes import compatible, generalize
+from ndflow.ops.sparse import fallback
 from ndflow.ops.values import IMMUTABLE, Kind, Type, Value
 from ndflow.storage.device import Device
 from ndflow.storage.pool import DType
@@ -198,6 +200,8 @@ class _Loop:
             if widened == self._variables:
                 break
             self._variables = widened
+        if any(value.stype in SPARSE for value in (*data, *self.recordings[-1].results[:split])):
+            fallback.warn(self._name, self._form.site)
         binding = Binding(self.recordings)
         self._refuse_shared_writes(binding, names()[split:], data)
         return binding

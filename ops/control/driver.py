@@ -316,4 +316,5 @@ def _start_node(node: Node, inputs: list[View], graph: Graph, path: Path) -> lis
         return driver.push(closures, written) + written
     if op.is_random:
         call = call._replace(attributes={**call.attributes, "path": path})
-    return eager.compute(call, inputs, graph.types[node.outputs[0]].device)
+    first = graph.types[node.outputs[0]]
+    return eager.compute(call, inputs, first.device, first.stype)

@@ -1,0 +1,48 @@
+"""Remembering a shape that depends on data, without keeping the array that has it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ndflow.ops.gradients import CONSTANT
+from ndflow.ops.inference import Known, given_dtype
+from ndflow.ops.registry import Op
+from ndflow.ops.shapes import Shape
+from ndflow.storage.pool import Buffer, DType
+
+MOST_AXES = 64
+
+
+def _describe(source: Buffer, *, length: int) -> Buffer:
+    return np.array([*source.shape, *[-1] * (length - source.ndim)], np.int64)
+
+
+def _blank(description: Buffer, *, shape: Shape, dtype: DType) -> Buffer:
+    return np.zeros(description[description >= 0], dtype)
+
+
+def _blank_shape(
+    inputs: Known, outputs: Known, *, shape: Shape, dtype: DType
+) -> tuple[Known, Known]:
+    return inputs, [shape]
+
+
+# A shape as a vector, padded with -1 to a known length so that a loop can stack it.
+DESCRIBE = Op(
+    "describe",
+    _describe,
+    lambda inputs, outputs, length: (inputs, [(length,)]),
+    lambda inputs, outputs, length: (inputs, [np.dtype(np.int64)]),
+    gradient=CONSTANT,
+    shape_only=True,
+    work=lambda inputs, outputs: 1,
+)
+# Zeros of the shape described. The attribute has what is known of that shape beforehand.
+BLANK = Op(
+    "blank",
+    _blank,
+    _blank_shape,
+    given_dtype,
+    gradient=CONSTANT,
+    work=lambda inputs, outputs: np.inf,
+)

@@ -1,0 +1,82 @@
+"""A function that is captured once, and then pushed as one operation at each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from ndflow.engine._site import Site, user_site
+from ndflow.ops import capture, dispatch, keys
+from ndflow.ops.control.binding import Binding, Function, Signature, record
+from ndflow.ops.control.driver import Driver, Interface
+from ndflow.ops.control.kernels import COMPILED
+from ndflow.ops.evaluation import evaluate, redrawn
+from ndflow.ops.graph import Program
+from ndflow.ops.registry import Call
+from ndflow.ops.values import IMMUTABLE, Kind, Value
+from ndflow.ops.view import TrackedChunk, View
+from ndflow.storage.device import Device
+
+
+class CapturedFunction:
+    def __init__(
+        self, function: Function, parameters: Sequence[Signature], site: Site, device: Device
+    ) -> None:
+        with keys.aside():  # Each call draws its own keys, whether it captures or not.
+            recording = record(function, parameters, site, device)
+        binding = Binding([recording])
+        if binding.read_by_python:
+            raise RuntimeError(
+                "compile: the function converts an outside array to a Python value, which would "
+                "be frozen at capture; keep it as an array, and branch with nd.cond"
+            )
+        self._graph = binding.graphs[0]
+        self._closures = binding.closures
+        self._reads, self._writes = binding.regions(written=False), binding.regions(written=True)
+        self._written = [i for i, x in enumerate(recording.parameters) if x.cell.is_written]
+        self._kinds = [
+            Kind.SCALAR if x.kind in IMMUTABLE else Kind.WRITABLE for x in recording.results
+        ]
+        written = *self._written, *(len(parameters) + i for i in binding.written_positions)
+        self._interface = Interface(0, tuple(x.type for x in recording.results), written)
+
+    def program(self, names: Sequence[str]) -> Program:
+        graph = attrs.evolve(self._graph, outputs=self._graph.outputs[: len(self._kinds)])
+        return Program(graph, tuple(names), tuple(dispatch.as_views(self._closures)))
+
+    def suits(self, arguments: Sequence[View]) -> bool:
+        """It was captured as if each argument were contiguous, and had memory of its own.
+
+        That makes a difference only where it writes.
+        """
+        if not all(arguments[position].is_contiguous() for position in self._written):
+            return False
+        users: dict[TrackedChunk, list[View]] = {}
+        for view in *self._reads, *self._writes:
+            users.setdefault(view.chunk, []).append(view)
+        writers = set(self._writes)
+        for position, argument in enumerate(arguments):
+            view, others = argument.clone(), users.setdefault(argument.chunk, [])
+            if position in self._written:
+                writers.add(view)
+            if any(capture.may_overlap(view, x) for x in others if view in writers or x in writers):
+                return False
+            others.append(view)
+        return True
+
+    def __call__(self, arguments: Sequence[View]) -> list[Value]:
+        graph, inputs = redrawn(self._graph), [*arguments, *self._closures]
+        tape = capture.taping.get()
+        results: Sequence[Value]
+        if (tape and tape.follows(inputs)) or capture.current(inputs) or not graph.nodes:
+            # Its calls go on the tape one by one, as the plain function's would.
+            results = list(map(dispatch.copy, evaluate(graph, inputs)[: len(self._kinds)]))
+        else:
+            call = Call(COMPILED, {"body": graph, "interface": self._interface}, user_site())
+            writes = [*(arguments[position] for position in self._written), *self._writes]
+            for view in writes:
+                dispatch.announce_write(view, COMPILED.name, call.site, is_whole=False)
+            driver = Driver(call, dispatch.as_views(inputs))
+            results = driver.push([*arguments, *self._reads], writes)
+        return [value.with_kind(kind) for value, kind in zip(results, self._kinds, strict=True)]
