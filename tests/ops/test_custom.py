@@ -111,3 +111,43 @@ def test_a_wrong_result_is_raised_at_the_read(compute, expected, message):
 def test_the_inputs_are_read_only():
     with pytest.raises(ValueError, match="read-only"):
         nd.register_op("mine", lambda x: x.fill(0))(nd.ones(2)).wait_to_read(DEADLINE)
+
+
+def test_a_gradient_gets_the_output_the_inputs_and_the_attributes(gate):
+    scaled = nd.register_op(
+        "scaled",
+        lambda x, w, power: w * x**power,
+        gradient=lambda g, y, x, w, power: (g * power * y / x, None),
+    )
+    first = nd.grad(lambda x, w: scaled(x, w, power=3).sum(), (0, 1))
+    x, w = gate.hold([2.0]), nd.array([5.0])
+    results = [*first(x, w), nd.grad(lambda x: first(x, w)[0].sum())(x)]
+    gate.open()
+    assert [result.tolist() for result in results] == [[60], [0], [60]]
+
+
+def test_with_several_outputs_a_gradient_gets_tuples():
+    both = nd.register_op(
+        "both",
+        lambda x: (np.sin(x), np.cos(x)),
+        num_outputs=2,
+        gradient=lambda g, y, x: (g[0] * y[1] - g[1] * y[0],),
+    )
+    assert_same(nd.grad(lambda x: both(x)[1].sum())(nd.ones(2)), -np.sin([1.0, 1]), rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "expected", "message"),
+    [
+        (lambda g, y, x: g, TypeError, "must return a tuple of 1, .* got NDArray"),
+        (lambda g, y, x: (g, g), TypeError, "must return a tuple of 1, .* got 2"),
+        (lambda g, y, x: ("g",), TypeError, "for input 0 must be an array or None, got str"),
+        (lambda g, y, x: (g * 1j,), TypeError, "for input 0 must be real"),
+        (lambda g, y, x: (g.sum(),), ValueError, r"for input 0 has shape \(\), but .* \(2,\)"),
+        (lambda g, y, x: (masked(g)[:1],), ValueError, r"for input 0 has shape \(1,\)"),
+    ],
+)
+def test_a_malformed_gradient_is_an_error(gradient, expected, message):
+    op = nd.register_op("mine", np.copy, infer_shape=like_input, gradient=gradient)
+    with pytest.raises(expected, match=f"the gradient of mine {message}"):
+        nd.grad(lambda x: op(x).sum())(nd.ones(2)).wait_to_read(DEADLINE)
