@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,18 +13,20 @@ from ndflow.ops.autograd.backward import Pass
 from ndflow.ops.autograd.history import Node, Outline, Saved, Use, is_inexact, use_of
 from ndflow.ops.autograd.totals import Total, bind, fit, follow, template, wrap
 from ndflow.ops.families.indexing import ASSIGN
-from ndflow.ops.gradients import CONSTANT, Array, Pull, Scattered
+from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, Scattered
 from ndflow.ops.registry import Call, Late, WriteOp, substitute
 from ndflow.ops.shapes import compatible
 from ndflow.ops.values import Step, Value
 from ndflow.ops.view import constant
 
 
-def kept_by(call: Call, wanted: Sequence[object], outputs: int) -> set[int]:
+@functools.lru_cache(maxsize=1024)
+def kept_by(rule: Gradient | None, wanted: tuple[bool, ...], outputs: int) -> tuple[int, ...]:
     """Return the positions, among inputs and then outputs, that the wanted gradients read."""
-    gradient = call.op.gradient
-    positions = [position for position, flag in enumerate(wanted) if flag and gradient]
-    return {i for at in positions if gradient for i in gradient.keeps(at, len(wanted), outputs)}
+    if rule is None:
+        return ()
+    positions = itertools.compress(range(len(wanted)), wanted)
+    return tuple(sorted({i for at in positions for i in rule.keeps(at, len(wanted), outputs)}))
 
 
 class CallNode(Node):
@@ -37,12 +41,12 @@ class CallNode(Node):
         self._count = count = len(inputs) - call.late
         # Clones, which will not have this node as their maker.
         values = [*inputs[:count], *(result.clone() for result in results)]
-        self._kept = {i: Saved(values[i], self.label) for i in sorted(self._keeps(len(results)))}
+        self._kept = {i: Saved(values[i], self.label) for i in self._keeps(len(results))}
         self._late = [Saved(value, self.label) for value in inputs[count:]]
         self._outlines = list(map(Outline.of, values))
 
-    def _keeps(self, outputs: int) -> set[int]:
-        return kept_by(self._call, self.uses[: self._count], outputs)
+    def _keeps(self, outputs: int) -> Sequence[int]:
+        return kept_by(self._call.op.gradient, tuple(map(bool, self.uses[: self._count])), outputs)
 
     def saved(self) -> Iterator[Saved]:
         yield from super().saved()
@@ -73,7 +77,7 @@ class CallNode(Node):
                 f"gradients do not flow through complex numbers, as in {describe(*self.label)}"
             )
         values: list[Array] = [None] * len(self._outlines)
-        for position in sorted(kept_by(call, wanted, len(values) - count)):
+        for position in kept_by(rule, tuple(wanted), len(values) - count):
             values[position] = wrap(restore(self._kept[position]))
 
         def fill(item: Any) -> Any:
@@ -117,8 +121,8 @@ class WriteNode(CallNode):
             self._steps = capture.path_of(target)
             self._operands = [Saved(operand, self.label) for operand in target.operands]
 
-    def _keeps(self, outputs: int) -> set[int]:
-        return super()._keeps(outputs) | set(range(2, self._count))  # and the indices
+    def _keeps(self, outputs: int) -> Sequence[int]:
+        return sorted({*super()._keeps(outputs), *range(2, self._count)})  # and the indices
 
     def saved(self) -> Iterator[Saved]:
         yield from super().saved()

@@ -61,7 +61,7 @@ class Tape:
 
     def shield(self, op: Op, inputs: Sequence[Value], target: Value) -> list[Value]:
         """Copy the inputs that an op saves and then overwrites itself, as in `x *= y`."""
-        kept = kept_by(Call(op, {}), [self.needs_gradients([value]) for value in inputs], 1)
+        kept = kept_by(op.gradient, tuple(self.needs_gradients([value]) for value in inputs), 1)
         memory = capture.memory_of(target)
         return [
             dispatch.copy(value) if i in kept and capture.memory_of(value) is memory else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from ndflow.ops.inference import DENSE
 from ndflow.ops.registry import Slice
 from ndflow.ops.shapes import size_of
 from ndflow.ops.sparse.kernels import rows_gradient
-from ndflow.ops.values import Kind, Step, Value, with_operands
+from ndflow.ops.values import Kind, Step, Type, Value, with_operands
 from ndflow.ops.view import constant
 
 # The view ops from a base to a view, each with its late integers.
@@ -50,16 +51,20 @@ def zeros(outline: Outline, restore: Restore) -> Value:
 
 def template(outline: Outline, restore: Restore) -> Array:
     """Return zeros to be read. With a known shape, they take no memory."""
-    shape, dtype, device, _ = outline.type
-    if outline.description:
-        return wrap(outline.blank(restore))
-    return nd.broadcast_to(wrap(constant(0, dtype, device)), shape)
+    return wrap(outline.blank(restore) if outline.description else _repeated_zero(outline.type))
+
+
+@functools.lru_cache(maxsize=1024)  # Making one takes longer than a small op's gradient.
+def _repeated_zero(type: Type) -> Value:
+    value: Value = nd.broadcast_to(wrap(constant(0, type.dtype, type.device)), type.shape)._value
+    return value
 
 
 def fit(gradient: Array, outline: Outline, restore: Restore) -> Value:
     """Give a gradient its array's dtype and device, and all that is known of its shape."""
     shape, dtype, device, _ = outline.type
-    gradient = gradient.astype(dtype, copy=False).to_device(device)
+    if gradient.dtype != dtype or gradient.device is not device:
+        gradient = gradient.astype(dtype, copy=False).to_device(device)
     if gradient.known_shape != shape:
         gradient = reshape_like(gradient, template(outline, restore))
     value: Value = gradient._value

@@ -8,7 +8,7 @@ from ndflow.ops.families import indexing
 from ndflow.ops.families.indexing import SCATTER_ADD, Indices
 from ndflow.ops.registry import Slice
 from tests.helpers import DEADLINE, assert_same, fail, masked
-from tests.ops.test_registry_oracles import OPS
+from tests.ops.registry_oracles import OPS
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -46,7 +46,11 @@ CORNERS = {
     "sort": (lambda x: nd.sort(x) * [1, 2, 3], [5, 5, 1], [2, 3, 1]),
     "unique": (lambda x: nd.unique(x) * [1, 4], [5, 1, 5], [2, 1, 2]),
     "repeated write": (overwritten, [1, 2, 3], [0, 1, 1]),
-    "late count": (lambda x: nd.linspace(x[0], x[1], nd.extent(masked(np.ones(3)))), [0, 1], [1.5, 1.5]),
+    "late count": (
+        lambda x: nd.linspace(x[0], x[1], nd.extent(masked(np.ones(3)))),
+        [0, 1],
+        [1.5, 1.5],
+    ),
     "late key": (lambda x: x[nd.array([0, 1]).argmax(), [0, 0]], [[1], [2]], [[0], [2]]),
 }
 

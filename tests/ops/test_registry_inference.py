@@ -10,7 +10,7 @@ from ndflow.ops.families.products import MATMUL
 from ndflow.ops.registry import Slice
 from ndflow.ops.shapes import compatible
 from ndflow.storage.layout import Layout
-from tests.ops.test_registry_oracles import OPS, every_op, expected
+from tests.ops.registry_oracles import OPS, every_op, expected
 
 F4, F8, BOOL = np.dtype("f4"), np.dtype("f8"), np.dtype(bool)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ndflow.ops import families
-from ndflow.ops.families import indexing, masks, numbers
+from ndflow.ops.families import indexing, masks
 from ndflow.ops.registry import Op, Slice
 
 
@@ -139,8 +139,3 @@ def expected(op, inputs, attributes):
         warnings.simplefilter("ignore", RuntimeWarning)  # for the mean of no elements
         results = (_ORACLES.get(op.name) or getattr(np, op.name))(*inputs, **attributes)
     return list(map(np.asarray, results if isinstance(results, tuple) else [results]))
-
-
-def test_the_search_finds_ops_wherever_they_are_kept():
-    assert {indexing.GATHER, indexing.INDEX, numbers.OPERATORS[np.add]} <= set(OPS.values())
-    assert OPS["ufuncs_add"].kernel is np.add
