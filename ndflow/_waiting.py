@@ -222,7 +222,7 @@ class Waiting(Operators):
         if recording is None:
             raise capture.escaped()
         raise TypeError(
-            f"{purpose} needs a value, but inside a loop body or a branch this array is a "
+            f"{purpose} needs a value, but in a graph or a captured function this array is a "
             "placeholder; branch with nd.cond or nd.where, loop with nd.while_loop or nd.foreach, "
             "combine conditions with &, | and ~, and convert host data with nd.array to index it"
         )

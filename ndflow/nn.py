@@ -41,7 +41,7 @@ def gelu(x: ArrayLike) -> NDArray:
     """Return the tanh form of GELU: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))."""
     x = maximum(_floats("gelu", x), -_SATURATED)
     bounded = minimum(x, _SATURATED)
-    return x * sigmoid(math.sqrt(8 / math.pi) * bounded * (1 + 0.044715 * bounded**2))
+    return asarray(x * sigmoid(math.sqrt(8 / math.pi) * bounded * (1 + 0.044715 * bounded**2)))
 
 
 def softmax(x: ArrayLike, axis: int = -1) -> NDArray:
@@ -72,7 +72,7 @@ def layer_norm(
     scaled = centred / unit
     result = scaled / sqrt((scaled**2).mean(axis, keepdims=True) + eps / unit / unit)
     result = result if weight is None else result * weight
-    return result if bias is None else result + bias
+    return asarray(result if bias is None else result + bias)
 
 
 def _reals(name: str, x: ArrayLike) -> NDArray:

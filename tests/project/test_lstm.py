@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import re
 import sys
 
@@ -35,7 +36,7 @@ def ndflow_steps(hosts, batches):
 def backpropagate(w, windows):
     h = c = np.zeros((BATCH, HIDDEN))
     loss, saved, count = 0, [], windows[1:].size
-    for codes, targets in zip(windows, windows[1:], strict=False):
+    for codes, targets in itertools.pairwise(windows):
         sums = w["embedding"][codes] @ w["input"] + h @ w["recurrent"] + w["bias"]
         i, f, o = np.split(special.expit(sums[:, : 3 * HIDDEN]), 3, 1)
         u, before = np.tanh(sums[:, 3 * HIDDEN :]), (h, c)
