@@ -2,33 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ndflow._convert import ArrayLike, DTypeLike, optional_dtype, to_value
+import numpy as np
+
+from ndflow._convert import (
+    NUMBER_TYPES,
+    ArrayLike,
+    DTypeLike,
+    Handle,
+    optional_dtype,
+    to_value,
+    upload,
+)
 from ndflow._ndarray import NDArray, wrap
 from ndflow.engine._site import user_site
-from ndflow.ops import capture, evaluation
+from ndflow.ops import capture, dispatch
 from ndflow.ops.graph import Program
+from ndflow.ops.graphs import running
+from ndflow.ops.graphs.inference import Inference
+from ndflow.ops.inference import CSR, SPARSE
+from ndflow.ops.plans import refuse_sparse_on_gpu
+from ndflow.ops.registry import named
+from ndflow.ops.shapes import Shape, as_integer
 from ndflow.ops.terms import program_of
-from ndflow.ops.values import Type
+from ndflow.ops.values import Kind, Type, Value
 from ndflow.storage.device import choose_device
+from ndflow.storage.pool import DType
+from ndflow.storage.sparse import check_shape
 
 
-def symbol(name: str, shape: Any = None, dtype: DTypeLike = None, stype: Any = None) -> NDArray:
-    """Return a named placeholder. None means unknown, also for one axis."""
-    known: Any = optional_dtype(dtype)
-    return wrap(capture.symbol(name, Type(shape, known, choose_device(None), stype)))
+def symbol(
+    name: str, shape: Any = None, dtype: DTypeLike = None, stype: str | None = None
+) -> NDArray:
+    """Return a named placeholder, to compute with and then make a `Graph` of.
+
+    None means unknown, also for one axis. The symbol is on the default device.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"symbol: name must be a string, got {name!r}")
+    if not name:
+        raise ValueError("symbol: name must not be empty")
+    device = choose_device(None)
+    try:
+        shape, dtype = _optional_shape(shape), optional_dtype(dtype)
+        if stype is not None:
+            check_shape(stype, shape)
+    except (TypeError, ValueError) as error:
+        raise named(error, f"symbol {name!r}") from None
+    if stype in SPARSE:
+        refuse_sparse_on_gpu(device, "symbol")
+    known: Any = (None, None) if stype == CSR and shape is None else shape, dtype, device, stype
+    return wrap(capture.symbol(name, Type(*known)))
 
 
 class Graph:
-    """The computation of some symbols."""
+    """The computation of one symbol, or of a list of them, from the symbols that are its inputs.
+
+    Real arrays that took part are bound to it, and each call reads them anew.
+    """
 
     __module__ = "ndflow"
 
-    def __init__(self, outputs: Sequence[NDArray]) -> None:
+    def __init__(self, outputs: NDArray | Sequence[NDArray]) -> None:
+        items = outputs if isinstance(outputs, list | tuple) else [outputs]
+        if not items:
+            raise ValueError("Graph: outputs must hold at least one symbol")
+        for position, item in enumerate(items):
+            if not (isinstance(item, Handle) and capture.is_symbol(item._value)):
+                found = "an array that no symbol went into"
+                raise TypeError(
+                    f"Graph: output {position} must be computed from nd.symbol, got "
+                    f"{found if isinstance(item, Handle) else type(item).__name__}; "
+                    "pass one symbol, or a flat list of them"
+                )
         reader = capture.Capture(user_site(), symbolic=True)
-        terms: Any = [reader.read(output._value) for output in outputs]
+        terms: Any = [reader.read(item._value) for item in items]  # type: ignore[union-attr]
         self._program = program_of(terms)
 
     @classmethod
@@ -39,9 +89,95 @@ class Graph:
 
     @property
     def inputs(self) -> list[str]:
+        """The names of the inputs, in the order in which they were made."""
         return list(self._program.names)
 
-    def __call__(self, /, **arrays: ArrayLike) -> list[NDArray]:
-        graph, names, bound = self._program
-        inputs = [to_value(arrays[name]) for name in names]
-        return list(map(wrap, evaluation.evaluate(evaluation.redrawn(graph), [*inputs, *bound])))
+    def __call__(self, /, *positional: Any, **arrays: ArrayLike) -> list[NDArray]:
+        """Run the graph on an array for each input, and return new arrays, at once."""
+        graph, names, _ = self._program
+        if positional:
+            raise TypeError(f"Graph: pass the inputs by name; they are {self.inputs}")
+        self._check_names("Graph", arrays)
+        if missing := [name for name in names if name not in arrays]:
+            raise TypeError(f"Graph: the inputs {missing} are missing")
+        arguments = []
+        for name, slot in zip(names, graph.inputs, strict=False):
+            try:
+                arguments.append(_to_argument(arrays[name], graph.types[slot]))
+            except (TypeError, ValueError, OverflowError) as error:
+                raise named(error, f"Graph: input {name!r}") from None
+        return list(map(wrap, running.run(self._program, arguments)))
+
+    def infer_shape(self, /, **known: Any) -> tuple[dict[str, Shape], list[Shape]]:
+        """Return the shapes of the inputs and of the outputs, with None for what is not forced."""
+        given = self._given("infer_shape", known, _optional_shape)
+        inference = Inference(self._program, shapes=given)
+        return inference.ends(inference.shapes)
+
+    def infer_dtype(
+        self, /, **known: DTypeLike
+    ) -> tuple[dict[str, DType | None], list[DType | None]]:
+        """Like `infer_shape`, for dtypes."""
+        given = self._given("infer_dtype", known, optional_dtype)
+        inference = Inference(self._program, dtypes=given)
+        return inference.ends(inference.dtypes)
+
+    def infer_stype(self, /, **known: str | None) -> tuple[dict[str, str | None], list[str | None]]:
+        """Like `infer_shape`, for storage types. An op takes an unknown input to be dense."""
+        given = self._given("infer_stype", known, _checked_stype)
+        inference = Inference(self._program, stypes=given)
+        return inference.ends(inference.stypes)
+
+    def _check_names(self, caller: str, given: Collection[str]) -> None:
+        if extra := sorted(set(given).difference(self._program.names)):
+            raise TypeError(f"{caller}: {extra} are not among the inputs, {self.inputs}")
+
+    def _given(
+        self, caller: str, known: Mapping[str, Any], convert: Callable[[Any], Any]
+    ) -> dict[str, Any]:
+        self._check_names(caller, known)
+        given = {}
+        for name, fact in known.items():
+            try:
+                if fact is not None:
+                    given[name] = convert(fact)
+            except (TypeError, ValueError) as error:
+                raise named(error, f"{caller}: input {name!r}") from None
+        return given
+
+
+def _optional_shape(shape: Any) -> Shape:
+    if shape is None:
+        return None
+    items = shape if isinstance(shape, list | tuple) else (shape,)
+    if any(isinstance(item, Handle) for item in items):
+        raise TypeError("a shape holds integers and None, not arrays; x.known_shape is one")
+    extents = tuple(None if item is None else as_integer(item, "an extent") for item in items)
+    if any(extent is not None and extent < 0 for extent in extents):
+        raise ValueError(f"an extent cannot be negative, got shape {extents}; None means unknown")
+    return extents
+
+
+def _checked_stype(stype: str) -> str:
+    check_shape(stype, None)
+    return stype
+
+
+def _to_argument(item: ArrayLike, type: Type) -> Value:
+    """Python's numbers, and lists of them, take the input's dtype if that loses only precision."""
+    if isinstance(item, Handle) and item._value.kind is not Kind.WEAK:
+        return item._value
+    value = to_value(item, type.device)
+    is_weak = value.kind is Kind.WEAK or item.__class__ in (*NUMBER_TYPES, list, tuple)
+    if is_weak and type.dtype is not None and _adapts(value, type.dtype):
+        if value.kind is Kind.WEAK:
+            value = dispatch.as_dtype("Graph", value, type.dtype, type.device)
+        else:
+            value = upload(item, type.dtype, type.device)
+    # A write to the copy of host data would be lost.
+    return value.with_kind(Kind.SCALAR if value.shape == () else Kind.READ_ONLY)
+
+
+def _adapts(value: Value, dtype: DType) -> bool:
+    is_integral = value.dtype.kind == "i" and dtype.kind == "u"
+    return is_integral or 0 in (value.shape or ()) or np.can_cast(value.dtype, dtype, "same_kind")

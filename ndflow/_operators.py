@@ -135,7 +135,8 @@ class Operators(Handle):
         # As in NumPy, the two commonest powers are other ufuncs. Those fuse.
         if type(other) is int and other == 2:
             return self._square()
-        if type(other) is float and self._value.dtype.kind == "f" and other in (2, 0.5):
+        dtype = self._value.dtype  # A symbol's may be None.
+        if type(other) is float and dtype is not None and dtype.kind == "f" and other in (2, 0.5):
             return self._square() if other == 2 else self._square_root()
         return self._power(other)
 

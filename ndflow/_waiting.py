@@ -54,7 +54,9 @@ class Waiting(Operators):
                 self._wrap(dispatch.extent(value, axis).with_kind(Kind.WEAK)) if n is None else n
                 for axis, n in enumerate(value.shape)
             )
-        return self._resolved_shape("its rank is unknown; give its op an infer_shape rule")
+        return self._resolved_shape(
+            "its rank is unknown; give nd.symbol a shape, or its op an infer_shape rule"
+        )
 
     @property
     def ndim(self) -> int:
@@ -189,7 +191,8 @@ class Waiting(Operators):
     def __repr__(self) -> str:
         value = self._value
         if not isinstance(value, View):
-            return f"NDArray(<placeholder>, shape={value.shape}, dtype={value.dtype})"
+            what = "symbol" if capture.is_symbol(value) else "placeholder"
+            return f"NDArray(<{what}>, shape={value.shape}, dtype={value.dtype})"
         if value.stype in SPARSE:
             contents = self._sparse_contents("repr()")
             text = (
@@ -228,7 +231,8 @@ class Waiting(Operators):
         )
 
     def _resolved_shape(self, advice: str) -> tuple[int, ...]:
-        if isinstance(self._value, capture.Placeholder) and dispatch.is_capturing():
+        is_placeholder = isinstance(self._value, capture.Placeholder) and dispatch.is_capturing()
+        if is_placeholder or capture.is_symbol(self._value):
             raise TypeError(f"the shape of this placeholder depends on data, and {advice}")
         (view,) = dispatch.as_views([self._value])
         self._value = settled = Wait(view.prerequisites(), view.settled).block()

@@ -84,7 +84,9 @@ def _reals(name: str, x: ArrayLike) -> NDArray:
 
 def _floats(name: str, x: ArrayLike) -> NDArray:
     array = _reals(name, x)
-    return array if array.dtype is None or array.dtype.kind == "f" else array.astype(np.float64)
+    if array.dtype is None:  # Whichever it turns out to be, this promotes it in the same way.
+        return array * 1.0
+    return array if array.dtype.kind == "f" else array.astype(np.float64)
 
 
 def _shifted(name: str, x: ArrayLike, axis: int) -> NDArray:

@@ -13,10 +13,13 @@ from typing import Any
 
 import attrs
 
+from ndflow.engine._failure import add_note
+from ndflow.engine._site import describe
 from ndflow.ops import capture, dispatch, keys
 from ndflow.ops.control import calls, kernels
 from ndflow.ops.control.binding import Function
 from ndflow.ops.control.driver import ControlOp
+from ndflow.ops.families.numbers import OPERATORS
 from ndflow.ops.families.views import DETACH
 from ndflow.ops.graph import UPDATE, Graph, Node
 from ndflow.ops.registry import Call, ElementwiseOp, ViewOp
@@ -36,7 +39,11 @@ def evaluate(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
     with tape.replaying() if tape else nullcontext():
         for (call, sources, outputs), expired in zip(graph.nodes, graph.expiries, strict=True):
             types = [graph.types[slot] for slot in outputs]
-            store(outputs, _call(call, [slots[slot] for slot in sources], types))
+            try:
+                store(outputs, _call(call, [slots[slot] for slot in sources], types))
+            except Exception as error:
+                add_note(error, f"raised by {describe(call.op.name, call.where)}")
+                raise
             for slot in expired:
                 del slots[slot]
     return [slots[slot] for slot in graph.outputs]
@@ -79,6 +86,10 @@ def _call(call: Call, inputs: list[Value], types: Sequence[Type]) -> Sequence[Va
         return inputs[:1]
     if isinstance(op, ControlOp):
         return _control(call, inputs)
+    is_untyped = types[0].dtype is None  # So it was not yet known that these are Python's numbers.
+    if is_untyped and op.kernel in OPERATORS and all(map(dispatch.is_weak, inputs)):
+        (number,) = dispatch.start(call._replace(op=OPERATORS[op.kernel]), inputs, types[0].device)
+        return [number.with_kind(Kind.WEAK)]
     if isinstance(op, ElementwiseOp) and not call.attributes:
         inputs = dispatch.promoted(op, inputs, types[0].device)
     return dispatch.start(call, inputs, types[0].device)

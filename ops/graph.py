@@ -34,6 +34,15 @@ class Node(NamedTuple):
         flat = [x for item in items for x in (item if type(item) is tuple else (item,))]
         return [item for item in flat if isinstance(item, Graph)]
 
+    @property
+    def written(self) -> Sequence[int]:
+        """The inputs that it updates in place. Their next versions are its last outputs."""
+        if self.call.op is UPDATE:
+            return self.inputs[:1]
+        if self.call.op.is_opaque or not (interface := self.call.attributes.get("interface")):
+            return ()
+        return [self.inputs[interface.operands + position] for position in interface.written]
+
 
 @attrs.frozen(eq=False, slots=False)
 class Graph:

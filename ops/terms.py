@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ndflow.ops.graph import GraphBuilder, Program
+from ndflow.ops.families.elementwise import COPY
+from ndflow.ops.graph import GraphBuilder, Node, Program
 from ndflow.ops.registry import Call
 from ndflow.ops.values import Kind, Type
 from ndflow.ops.view import View
@@ -52,6 +53,12 @@ def program_of(outputs: Sequence[Term]) -> Program:
         if isinstance(source := frontier.pop().source, _Making):
             frontier += set(source.inputs) - found
             found.update(source.inputs)
+    writers = {
+        slot: term.source.call
+        for term in found
+        if isinstance(term.source, _Making)
+        for slot in Node(term.source.call, term.source.inputs, ()).written
+    }
     builder = GraphBuilder()
     slots: dict[int, int] = {}
     named: dict[str, int] = {}
@@ -65,6 +72,9 @@ def program_of(outputs: Sequence[Term]) -> Program:
                     f"Graph: two different symbols are named {source!r}; reuse one, or rename it"
                 )
             slots[term] = named[source] = builder.add_slot(term.type)
+            if term in writers:  # The caller's array must not change.
+                copy = Call(COPY, {}, writers[term].site)
+                (slots[term],) = builder.add_node(copy, [named[source]], [term.type])
         elif isinstance(source, View):
             if source.chunk not in by_chunk:
                 by_chunk[source.chunk] = bound[source] = builder.add_slot(term.type)

@@ -22,10 +22,11 @@ from ndflow._convert import (
     upload,
 )
 from ndflow._ndarray import NDArray, wrap
-from ndflow.ops import dispatch
+from ndflow.ops import capture, dispatch
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import creation
 from ndflow.ops.families.elementwise import FULL, requested_shape, result_type
+from ndflow.ops.families.views import BROADCAST_TO
 from ndflow.ops.gpu import sharing
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Kind, Type, Value
@@ -62,7 +63,9 @@ def asarray(
     """
     dtype = optional_dtype(dtype)
     if isinstance(obj, NDArray):
-        fits = (dtype is None or dtype == obj.dtype) and device in (None, obj.device)
+        # A symbol's dtype may be None, which compares equal to float64.
+        has_dtype = dtype is None or (obj.dtype is not None and dtype == obj.dtype)
+        fits = has_dtype and device in (None, obj.device)
         if fits and not copy and (obj._value.kind is not Kind.WEAK or copy is False):
             return obj
     elif copy is False and (shared := _share(obj, dtype, device)):
@@ -116,6 +119,9 @@ def full(
     if isinstance(fill_value, Handle):
         value = fill_value._value
         device = choose_device(device or value.device)
+        if dtype is None and value.dtype is None:  # It is a symbol's.
+            repeated = dispatch.take_view(BROADCAST_TO, value, {"shape": to_shape(shape)})
+            return wrap(dispatch.copy(repeated, device))
     else:
         device = choose_device(device)
         # A GPU's kernel takes a number from the host, with no copy.
@@ -152,12 +158,17 @@ def full_like(
     shape, model_dtype, model_device, _ = (model := to_value(a)).type
     dtype = model_dtype if dtype is None else check_dtype(dtype)
     device = choose_device(device or model_device)
-    if is_fixed(shape):
+    if is_fixed(shape) and _is_plain(model):
         return full(shape, fill_value, dtype, device=device)
     result = wrap(dispatch.apply(creation.ZEROS_LIKE, [model], {"dtype": dtype}, device)[0])
     if not (type(fill_value) is int and fill_value == 0):
         result[...] = fill_value
     return result
+
+
+def _is_plain(model: Value) -> bool:
+    """An array like a symbol must be one, to follow its dtype and to have symbols written to it."""
+    return model.dtype is not None and not capture.is_symbol(model)
 
 
 def zeros_like(a: ArrayLike, dtype: DTypeLike = None, *, device: Device | None = None) -> NDArray:
@@ -173,7 +184,7 @@ def ones_like(a: ArrayLike, dtype: DTypeLike = None, *, device: Device | None = 
 def empty_like(a: ArrayLike, dtype: DTypeLike = None, *, device: Device | None = None) -> NDArray:
     """Return an array with the shape, dtype and device of `a`, to be written to."""
     model = wrap(to_value(a))
-    if not is_fixed(model.known_shape):
+    if not (is_fixed(model.known_shape) and _is_plain(model._value)):
         return zeros_like(model, dtype, device=device)
     dtype = model.dtype if dtype is None else dtype
     return empty(model.known_shape, dtype, device=device or model.device)
@@ -194,7 +205,8 @@ def arange(
         if not isinstance(bound, NDArray | int | float | np.integer | np.floating):
             raise TypeError(f"arange: start, stop and step must be real numbers, got {bound!r}")
     if dtype is None:
-        dtype = np.result_type(np.intp, *(getattr(bound, "dtype", bound) for bound in bounds))
+        kinds = (getattr(bound, "dtype", bound) for bound in bounds)
+        dtype = np.result_type(np.intp, *(kind for kind in kinds if kind is not None))
     start, stop, step = (_number(bound) for bound in bounds)
     attributes = {"start": start, "stop": stop, "step": step, "dtype": check_dtype(dtype)}
     device = choose_device(device or (arrays[0].device if arrays else None))
@@ -218,6 +230,8 @@ def linspace(
 ) -> NDArray:
     """Return `num` evenly spaced numbers from `start` to `stop`."""
     ends = to_operands([start, stop])
+    if dtype is None and any(isinstance(end, Value) and end.dtype is None for end in ends):
+        raise TypeError("linspace: the dtype of a symbol is unknown; give it one, or pass dtype=")
     promoted = result_type(*map(dispatch.promotable, ends), float)
     placed = dispatch.common_device("linspace", [end for end in ends if isinstance(end, Value)])
     inputs = [dispatch.as_dtype("linspace", end, promoted, placed) for end in ends]

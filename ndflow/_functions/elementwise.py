@@ -128,7 +128,7 @@ def clip(
 ) -> NDArray:
     """Limit values to the range from `min` to `max`. None leaves that side open."""
     result = a if isinstance(a, NDArray) else wrap(to_value(a))
-    if result.dtype.kind in "iu":
+    if result.dtype is not None and result.dtype.kind in "iu":
         # As in NumPy, a Python integer beyond the dtype's range limits nothing.
         limits = np.iinfo(result.dtype)
         min = None if type(min) is int and min <= limits.min else min

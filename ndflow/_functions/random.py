@@ -124,7 +124,7 @@ def _draw(
     device = choose_device(device or device_of(parameters))
     inputs = [to_value(parameter, device) for parameter in parameters]
     dispatch.common_device(op.name, inputs)
-    if any(value.dtype.kind == "c" for value in inputs):
+    if any(value.dtype is not None and value.dtype.kind == "c" for value in inputs):
         raise TypeError(f"{op.name}: the parameters must be real numbers, got a complex one")
     shape = None if size is None else to_shape(size)
     attributes = {"size": shape, "dtype": dtype, "key": keys.stream().next_key()}

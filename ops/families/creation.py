@@ -11,7 +11,7 @@ from ndflow.ops.families.elementwise import requested_shape
 from ndflow.ops.families.like import broadcasting, extent_of
 from ndflow.ops.families.samples import PAIRS, of_any_shape, sample
 from ndflow.ops.gradients import CONSTANT, Array, nd
-from ndflow.ops.inference import always, given_dtype, like_first, no_extents, shape_rule
+from ndflow.ops.inference import Known, always, given_dtype, like_first, no_extents, shape_rule
 from ndflow.ops.registry import Late, Op
 from ndflow.ops.shapes import Extents, broadcast, check_axis, unbroadcast
 from ndflow.storage.pool import Buffer, DType
@@ -32,6 +32,10 @@ def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: DType) -> Extents:
 
 def _extent(source: Buffer, *, axis: int) -> Buffer:
     return np.array(source.shape[check_axis(axis, source.ndim)], np.int64)
+
+
+def _zeros_dtype(inputs: Known, outputs: Known, *, dtype: DType | None) -> tuple[Known, Known]:
+    return like_first(inputs, outputs) if dtype is None else (inputs, [dtype])
 
 
 def _weighted_sum(g: Array, first: int, last: int, endpoint: bool) -> Array:
@@ -80,11 +84,11 @@ ZEROS_LIKE = Op(
     "zeros_like",
     lambda source, out, dtype: out.fill(0),
     like_first,
-    given_dtype,
+    _zeros_dtype,
     gradient=CONSTANT,
     fills_out=True,
     shape_only=True,
-    samples=lambda: of_any_shape(dtype=_FLOAT),
+    samples=lambda: [*of_any_shape(dtype=_FLOAT), sample([1, 2], dtype=None)],
 )
 EXTENT = Op(
     "extent",

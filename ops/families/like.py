@@ -1,6 +1,6 @@
 """Giving one array the shape of another, which may be unknown. Gradient rules are made of these.
 
-Each op's first input lends only its shape. Where shapes are known, public ops do the work.
+A `_like` op's first input lends only its shape. Where shapes are known, public ops do the work.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ndflow.ops.families.samples import sample
-from ndflow.ops.gradients import Array, Gradient, nd, partials
-from ndflow.ops.inference import like_first, like_second
+from ndflow.ops.gradients import IDENTITY, Array, Gradient, nd, partials
+from ndflow.ops.inference import Known, like_first, like_second
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import FixedShape, is_fixed
+from ndflow.ops.shapes import Extents, FixedShape, compatible, intersect, is_fixed
 from ndflow.storage.pool import Buffer
 
 
@@ -88,6 +88,16 @@ def _define(
     )
 
 
+def _check_input(
+    inputs: Known, outputs: Known, *, name: str, shape: Extents
+) -> tuple[Known, Known]:
+    for known in *inputs, *outputs:
+        if not compatible(known, shape):
+            raise ValueError(f"the graph's input {name!r} must have shape {shape}, got {known}")
+        shape = shape if known is None else intersect(known, shape)
+    return [shape], [shape]
+
+
 _STRETCHES = [((2, 1), (3, 2, 2)), ((), (2,)), ((2,), (2,)), ((1,), (0,))]
 
 SUM_LIKE = _define("sum_like", _sum, broadcast_like, _STRETCHES)
@@ -102,4 +112,13 @@ RESHAPE_LIKE = _define(
     lambda like, x: x.reshape(like.shape),
     reshape_like,
     [((2, 3), (6,)), ((0, 2), (0,))],
+)
+# Copies an argument of a graph, once its shape turns out to be the one that the graph relies on.
+CHECK_INPUT = Op(
+    "check_input",
+    lambda source, name, shape: source.copy(),
+    _check_input,
+    like_first,
+    gradient=IDENTITY,
+    samples=lambda: [sample((rows, 3), name="x", shape=(None, 3)) for rows in (0, 2)],
 )

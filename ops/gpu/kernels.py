@@ -224,7 +224,9 @@ _KERNELS: dict[Op, Kernel] = {
     ROUND: _round,
     creation.ARANGE: _arange,
     creation.EYE: _eye,
-    creation.ZEROS_LIKE: lambda run, source, out, dtype: copy(run.card, np.zeros((), dtype), out),
+    creation.ZEROS_LIKE: lambda run, source, out, dtype: copy(
+        run.card, np.zeros((), out.dtype), out
+    ),
     masks.BOOLEAN_MASK: indexing.boolean_mask,
     ordering.ARGSORT: _argsort,
     ordering.CONCAT: _concat,

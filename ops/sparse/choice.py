@@ -14,9 +14,10 @@ import numpy as np
 from ndflow.ops.families import views
 from ndflow.ops.families.elementwise import ASTYPE, COPY, UFUNCS
 from ndflow.ops.families.indexing import ASSIGN, GATHER, INDEX, TAKE, Indices, Key, Mask
+from ndflow.ops.families.like import CHECK_INPUT
 from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.families.products import MATMUL
-from ndflow.ops.inference import CSR, DENSE
+from ndflow.ops.inference import CSR, DENSE, default_storage
 from ndflow.ops.registry import Call, Late, Op, Slice, WriteOp, named
 from ndflow.ops.shapes import compatible
 from ndflow.ops.sparse import kernels
@@ -50,6 +51,11 @@ def choose(call: Call, inputs: Sequence[Type]) -> Choice:
         return Choice(stypes)
     choice = _RULES[op](call, *inputs[: len(inputs) - call.late]) if op in _RULES else None
     return choice or Choice(stypes, falls_back=True)
+
+
+def may_give_sparse(op: Op) -> bool:
+    """Tell whether some inputs may make a result sparse."""
+    return op in _RULES or isinstance(op, WriteOp) or op.infer_stype is not default_storage
 
 
 def is_everything(key: Key) -> bool:
@@ -145,6 +151,7 @@ _OWN_KERNELS: dict[Op, Callable[..., Any]] = {
 # A rule is asked once an input is sparse. None stands for the fallback, with dense results.
 _RULES: dict[Op, Callable[..., Choice | None]] = {
     COPY: _keeping(kernels.unchanged),
+    CHECK_INPUT: _keeping(kernels.unchanged),
     ASTYPE: _keeping(kernels.astype),
     ASSIGN: _assign,
     UFUNCS[np.negative]: _keeping(kernels.scale),

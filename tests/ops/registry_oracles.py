@@ -103,6 +103,7 @@ _ORACLES = {
     "boolean_mask": lambda x, mask, axis: np.compress(mask != 0, x, axis),
     "broadcast_like": lambda like, x: x + np.zeros(like.shape),
     "check_shape": lambda like, x, what: x,
+    "check_input": lambda source, name, shape: source,
     "cofactors": _cofactors,
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
     "convert_number": lambda x, dtype: x.astype(dtype),
