@@ -64,6 +64,30 @@ class Sparse:
     def from_keys(cls, shape: tuple[int, ...], keys: Buffer, values: Buffer, fill: Buffer) -> Self:
         raise NotImplementedError
 
+    @classmethod
+    def checked(cls, shape: tuple[int, ...], values: Buffer, fill: Buffer, **index: Buffer) -> Self:
+        """Build one from parts that cannot be trusted. SciPy would follow any index."""
+        check_shape(cls.stype, shape)
+        if min(shape) < 0:
+            raise ValueError(f"the shape {shape} has a negative extent")
+        if fill.shape or fill.dtype != values.dtype or (fill and not np.isnan(fill)):
+            raise ValueError("the fill must be one zero or NaN, with the dtype of the values")
+        if not values.ndim or values.shape[1:] != shape[cls.item_axes :]:
+            raise ValueError(f"values of shape {values.shape} do not fit the shape {shape}")
+        if any(part.ndim != 1 or part.dtype.kind != "i" for part in index.values()):
+            raise ValueError(f"the {' and the '.join(index)} must be vectors of signed integers")
+        keys = cls._keys(shape, **{name: part.astype(np.int64) for name, part in index.items()})
+        if len(keys) != len(values):
+            raise ValueError(f"there are {len(values)} values for {len(keys)} positions")
+        if (np.diff(keys) <= 0).any():
+            raise ValueError("the positions must be in order, with no duplicates")
+        return cls.from_keys(shape, keys, values, fill)
+
+    @staticmethod
+    def _keys(shape: tuple[int, ...], **index: Buffer) -> Buffer:
+        """Return the keys that a layout's index arrays stand for, which must be in range."""
+        raise NotImplementedError
+
     def union(self, other: Self) -> Self:
         """Return the items that either stores. Each has 1 for this one, plus 2 for the other."""
         raise NotImplementedError
@@ -160,6 +184,17 @@ class Csr(Sparse):
         rows, columns = np.divmod(keys, max(shape[1], 1))
         return cls.of(shape, values, fill, columns, _starts(np.bincount(rows, minlength=shape[0])))
 
+    @staticmethod
+    def _keys(shape: tuple[int, ...], **index: Buffer) -> Buffer:
+        columns, starts = index["columns"], index["starts"]
+        _check_range(columns, shape[1], "columns")
+        _check_range(starts, len(columns) + 1, "starts")
+        counts = np.diff(starts)
+        if len(starts) != shape[0] + 1 or (counts < 0).any() or counts.sum() != len(columns):
+            raise ValueError("the starts must rise from 0 to the number of columns, row by row")
+        keys: Buffer = np.repeat(np.arange(shape[0]), counts) * shape[1] + columns
+        return keys
+
     def union(self, other: Self) -> Self:
         marks = self.with_scipy(np.full(len(self.values), 1, np.int8))
         marks = marks + other.with_scipy(np.full(len(other.values), 2, np.int8))
@@ -200,6 +235,11 @@ class RowSparse(Sparse):
     def from_keys(cls, shape: tuple[int, ...], keys: Buffer, values: Buffer, fill: Buffer) -> Self:
         return cls(shape, values, fill, np.asarray(keys, np.int64))
 
+    @staticmethod
+    def _keys(shape: tuple[int, ...], **index: Buffer) -> Buffer:
+        _check_range(index["rows"], shape[0], "rows")
+        return index["rows"]
+
     def union(self, other: Self) -> Self:
         rows = np.union1d(self.rows, other.rows)
         marks = np.isin(rows, self.rows) + 2 * np.isin(rows, other.rows)
@@ -221,6 +261,11 @@ LAYOUTS: dict[str, type[Sparse]] = {CSR: Csr, ROW_SPARSE: RowSparse}
 
 def _starts(counts: Buffer) -> Buffer:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def _check_range(indices: Buffer, stop: int, name: str) -> None:
+    if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < stop:
+        raise ValueError(f"the {name} must be at least 0 and less than {stop}")
 
 
 def as_layout(source: Sparse | Buffer, stype: str) -> Any:

@@ -7,18 +7,23 @@ import numpy as np
 from ndflow.ops.gradients import CONSTANT
 from ndflow.ops.inference import Known, given_dtype
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import Shape
+from ndflow.ops.shapes import Shape, compatible
 from ndflow.storage.pool import Buffer, DType
 
 MOST_AXES = 64
 
 
 def _describe(source: Buffer, *, length: int) -> Buffer:
+    if source.ndim > length:
+        raise ValueError(f"describe: the shape {source.shape} has more than {length} axes")
     return np.array([*source.shape, *[-1] * (length - source.ndim)], np.int64)
 
 
 def _blank(description: Buffer, *, shape: Shape, dtype: DType) -> Buffer:
-    return np.zeros(description[description >= 0], dtype)
+    extents = tuple(description[description >= 0].tolist())
+    if not compatible(extents, shape):  # Only in a graph from a file; kernels trust `shape`.
+        raise ValueError(f"blank: the shape {extents} was described, where {shape} was expected")
+    return np.zeros(extents, dtype)
 
 
 def _blank_shape(
