@@ -20,7 +20,7 @@ from ndflow._ndarray import NDArray, wrap
 from ndflow.engine._site import user_site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.graph import Program
-from ndflow.ops.graphs import running
+from ndflow.ops.graphs import files, running
 from ndflow.ops.graphs.inference import Inference
 from ndflow.ops.inference import CSR, SPARSE
 from ndflow.ops.plans import refuse_sparse_on_gpu
@@ -28,7 +28,7 @@ from ndflow.ops.registry import named
 from ndflow.ops.shapes import Shape, as_integer
 from ndflow.ops.terms import program_of
 from ndflow.ops.values import Kind, Type, Value
-from ndflow.storage.device import choose_device
+from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 from ndflow.storage.sparse import check_shape
 
@@ -91,6 +91,15 @@ class Graph:
     def inputs(self) -> list[str]:
         """The names of the inputs, in the order in which they were made."""
         return list(self._program.names)
+
+    def save(self, path: files.Path) -> None:
+        """Wait for the arrays that the graph holds, and write it and them to one file."""
+        files.save(self._program, path)
+
+    @classmethod
+    def load(cls, path: files.Path, device: Device | None = None) -> Graph:
+        """Return a saved graph: on `device`, or else on the devices that it was saved from."""
+        return cls._of(files.load(path, device))
 
     def __call__(self, /, *positional: Any, **arrays: ArrayLike) -> list[NDArray]:
         """Run the graph on an array for each input, and return new arrays, at once."""

@@ -90,11 +90,12 @@ _flag, _dtype = _of(bool), _of(np.dtype)
 _axis = _either(_none, _integer)
 _axes = _either(_axis, _several(_integer))
 _extents = _several(_either(_signed, _late), MOST_AXES)
+_known_rank = _several(_either(_none, _count), MOST_AXES)
 _key = _several(_either(_entry, _of(Indices, Mask)))
 _any_dtype = _either(_absent, _none, _dtype)
 
 is_fixed_shape = _several(_count, MOST_AXES)
-is_shape = _either(_none, _several(_either(_none, _count), MOST_AXES))
+is_shape = _either(_none, _known_rank)
 is_stype = _among(DENSE, *SPARSE)
 
 
@@ -168,7 +169,7 @@ _ENTRIES: list[tuple[str, Entry]] = [
             dtype=_dtype,
         ),
     ),
-    ("zeros_like", _takes(creation.ZEROS_LIKE, 1, dtype=_dtype)),
+    ("zeros_like", _takes(creation.ZEROS_LIKE, 1, dtype=_either(_none, _dtype))),
     ("extent", _takes(creation.EXTENT, 1, axis=_integer)),
     ("reshape", _takes(views.RESHAPE, 1, shape=_extents)),
     ("expand_dims", _takes(views.EXPAND_DIMS, 1, axis=_axes)),
@@ -230,6 +231,7 @@ _ENTRIES: list[tuple[str, Entry]] = [
     ("broadcast_like", _takes(like.BROADCAST_LIKE, 2)),
     ("reshape_like", _takes(like.RESHAPE_LIKE, 2)),
     ("check_shape", _takes(custom.CHECK_SHAPE, 2, what=_text)),
+    ("check_input", _takes(like.CHECK_INPUT, 1, name=_text, shape=_known_rank)),
     ("describe", _takes(DESCRIBE, 1, length=_between(0, MOST_AXES))),
     ("blank", _takes(BLANK, 1, shape=is_shape, dtype=_dtype)),
     ("tostype", _takes(sparse.TOSTYPE, 1, stype=is_stype)),

@@ -25,7 +25,7 @@ from ndflow.ops.registry import Op, ViewOp, WriteOp
 from ndflow.ops.sparse.kernels import COMBINE_INTO
 from tests.autograd.test_programs import MATRIX, PROGRAMS, VECTOR
 from tests.helpers import assert_same, fail, masked, notes, run_python
-from tests.ops.test_registry_oracles import OPS
+from tests.ops.registry_oracles import OPS
 
 VERSION_1 = Path(__file__).with_name("version-1.graph")
 
