@@ -126,7 +126,7 @@ def _pull(result: Value, sources: Sequence[Use], start: int) -> list[Total]:
     head = use_of(result)
     goals = {source.node for source in sources}
     walk = Pass(behind([head.node] if head else [], since=start), goals.__contains__)
-    walk.add(head, constant(1, result.dtype, result.device))
+    walk.add(head, constant(1, result.dtype, result.device).with_kind(Kind.SCALAR))
     walk.run(release=capture.taping.get() is None)
     return list(map(walk.total, sources))
 

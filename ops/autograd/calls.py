@@ -11,7 +11,7 @@ from ndflow.engine._site import describe
 from ndflow.ops import capture, dispatch
 from ndflow.ops.autograd.backward import Pass
 from ndflow.ops.autograd.history import Node, Outline, Saved, Use, is_inexact, use_of
-from ndflow.ops.autograd.totals import Total, bind, fit, follow, template, wrap
+from ndflow.ops.autograd.totals import Total, bind, fit, follow, template, wrap, zeros
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, Scattered
 from ndflow.ops.registry import Call, Late, WriteOp, substitute
@@ -56,7 +56,7 @@ class CallNode(Node):
 
     def pull(self, backward: Pass, totals: Mapping[int, Total]) -> None:
         grads = [
-            wrap(totals[index].share()) if index in totals else template(outline, backward.restore)
+            wrap(totals[index].share() if index in totals else zeros(outline, backward.restore))
             for index, outline in enumerate(self._outlines[self._count :])
         ]
         wanted = list(map(backward.wants, self.uses[: self._count]))

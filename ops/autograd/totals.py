@@ -50,7 +50,7 @@ def zeros(outline: Outline, restore: Restore) -> Value:
 
 
 def template(outline: Outline, restore: Restore) -> Array:
-    """Return zeros to be read. With a known shape, they take no memory."""
+    """Return an array that only lends its type. With a known shape, it takes no memory."""
     return wrap(outline.blank(restore) if outline.description else _repeated_zero(outline.type))
 
 
