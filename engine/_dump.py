@@ -54,7 +54,7 @@ def dump() -> str:
 def _entries() -> list[tuple[Operation, list[str]]]:
     return [
         (operation, list(_details(operation)))
-        for operation in list(scheduler.pending)
+        for operation in sorted(scheduler.pending, key=lambda operation: operation.age)
         if operation.role != JOIN and not _is_ending(operation)
     ]
 

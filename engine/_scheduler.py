@@ -12,6 +12,7 @@ Invariants:
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from typing import Any
@@ -41,7 +42,7 @@ from ndflow.engine._recorder import Recorder
 from ndflow.engine._scope import Scope, current_scope, root_scope
 from ndflow.engine._settings import settings
 from ndflow.engine._triage import Triage
-from ndflow.engine._variable import Progress, failure_in
+from ndflow.engine._variable import Access, Progress, failure_in
 from ndflow.engine._workers import ReadyQueue, Worker
 
 _UNTOUCHED, _TOUCHED = Progress.UNTOUCHED, Progress.TOUCHED
@@ -50,7 +51,9 @@ _UNTOUCHED, _TOUCHED = Progress.UNTOUCHED, Progress.TOUCHED
 class Scheduler(Monitor[Operation]):
     def __init__(self) -> None:
         super().__init__()
-        self.pending: dict[Operation, None] = {}
+        # The root scope lists its own operations, so only the others are listed here.
+        self._others: dict[Operation, None] = {}
+        self.pending = ChainMap(self._others, root_scope.operations)
         self.triage = Triage(self._make_ready)
         self._handover = Handover(self)
         self.recorder: Recorder | None = None
@@ -108,18 +111,16 @@ class Scheduler(Monitor[Operation]):
             if operation.retained:
                 load.count(operation)
             operation.state = WAITING
-        self.pending[operation] = None
         for blocker in operation.blockers:
             blocker.successors[operation] = None
         for access in operation.reads:
             access.ledger.add(operation, access.box, False)
         for access in operation.writes:
             access.ledger.add(operation, access.box, True)
-        scope = operation.scope
-        if scope is root_scope:
-            scope.operations[operation] = None
-        elif scope is not None:
-            self._enrol(operation, scope)
+        if operation.scope is root_scope:
+            root_scope.operations[operation] = None
+        else:
+            self._enrol(operation)
         if operation.fate == UNAFFECTED:
             if not operation.blockers:
                 self._make_ready(operation)
@@ -163,9 +164,8 @@ class Scheduler(Monitor[Operation]):
             self._handover.begin(operation, failure, progress)
             return None
         for access in operation.writes:
-            is_news = failure or (access.variable.stains and progress is not Progress.OVERTAKEN)
-            if is_news and operation.role != SERVICE:
-                access.record(failure, progress)
+            if failure or access.variable.stains:
+                _record(operation, access, failure, progress)
             access.ledger.remove(operation)
         for access in operation.reads:
             access.ledger.remove(operation)
@@ -179,16 +179,14 @@ class Scheduler(Monitor[Operation]):
         operation.state = FINISHED
         operation.reads = operation.writes = operation.sources = operation.awaited = ()
         operation.function = operation.parent = operation.inner = None
-        self.pending.pop(operation, None)
-        if (scope := operation.scope) is not None:
-            if operation.age < load.mark:
-                load.progress += 1
-            if failure or scope is not root_scope:
-                self._tell_scopes(operation, scope, failure)
-            else:
-                scope.operations.pop(operation, None)
-                if scope.watchers:
-                    self._wake_watchers(scope)
+        if operation.age < load.mark and operation.scope is not None:
+            load.progress += 1
+        if failure or operation.scope is not root_scope:
+            self._tell_scopes(operation, failure)
+        else:
+            root_scope.operations.pop(operation, None)
+            if root_scope.watchers:
+                self._wake_watchers(root_scope)
 
         kept = None
         for successor in operation.successors:
@@ -222,7 +220,7 @@ class Scheduler(Monitor[Operation]):
         self.recorder = None
         self.triage = Triage(self._make_ready)
         self.refresh_shortcut()
-        for operation in self.pending:
+        for operation in list(self.pending):
             if operation.writes:
                 error = Cancelled("the process forked before this operation had finished")
                 failure = Failure(error, operation.name, operation.site)
@@ -240,17 +238,24 @@ class Scheduler(Monitor[Operation]):
                 for scope in operation.scope, *operation.scope.ancestors:
                     scope.operations.clear()
                     scope.watchers.clear()
-        self.pending.clear()
+        self._others.clear()
         load.clear()
 
-    def _enrol(self, operation: Operation, scope: Scope) -> None:
-        scope = operation.scope = scope.nearest_open()
+    def _enrol(self, operation: Operation) -> None:
+        scope = operation.scope = operation.scope and operation.scope.nearest_open()
+        if scope is not root_scope:
+            self._others[operation] = None
+        if scope is None:
+            return
         for owner in scope, *scope.ancestors:
             owner.operations[operation] = None
         if scope.cancelled_by() and operation.fate != DROPPED:
             self.triage.admit(operation)
 
-    def _tell_scopes(self, operation: Operation, scope: Scope, failure: Failure | None) -> None:
+    def _tell_scopes(self, operation: Operation, failure: Failure | None) -> None:
+        self._others.pop(operation, None)
+        if (scope := operation.scope) is None:
+            return
         if operation.fate != UNAFFECTED:
             self.triage.forget(operation)
         if failure:
@@ -357,6 +362,13 @@ class Scheduler(Monitor[Operation]):
 
 def _unfinished(blockers: dict[Operation, Edge]) -> dict[Operation, Edge]:
     return {blocker: edge for blocker, edge in blockers.items() if blocker.state != FINISHED}
+
+
+def _record(
+    operation: Operation, access: Access, failure: Failure | None, progress: Progress
+) -> None:
+    if operation.role != SERVICE and (failure or progress is not Progress.OVERTAKEN):
+        access.record(failure, progress)
 
 
 def _cancellation(operation: Operation) -> Failure:

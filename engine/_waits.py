@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import islice
 from typing import Generic, TypeVar
 
 from ndflow.engine._event_loops import current_task, new_signal
@@ -223,13 +224,14 @@ def users_of(target: Access) -> After:
     return find
 
 
-def work_before(age: int) -> dict[Operation, Edge]:
-    """Return the work pushed before `age`, and by that work, that is going to run."""
-    return {
-        operation: BY_NAME
-        for operation in root_scope.operations
+def work_before(age: int, most: int | None = None) -> dict[Operation, Edge]:
+    """Return the work pushed before `age`, and by that work, that is going to run: newest first."""
+    newest_first = (
+        operation
+        for operation in reversed(root_scope.operations)
         if operation.origin < age and (operation.fate != UNDECIDED or operation.state == RUNNING)
-    }
+    )
+    return dict.fromkeys(islice(newest_first, most), BY_NAME)
 
 
 def waits_for_all(name: str) -> Iterator[Wait[None]]:
@@ -239,12 +241,15 @@ def waits_for_all(name: str) -> Iterator[Wait[None]]:
             f"{name} inside operation '{held[-1].name}' would wait for that operation itself; "
             "wait for the arrays that you need instead"
         )
-    earlier = partial(work_before, next(ages))
+    # Work ends roughly in order, so once the newest has, few are left that need a link.
+    age = next(ages)
+    newest = after = partial(work_before, age, 1)
     while True:
-        yield Wait((), nothing, after=earlier, name=name)
+        yield Wait((), nothing, after=after, name=name)
         scheduler.release_held()
-        if not locked(earlier):
+        if not locked(newest):
             return
+        after = partial(work_before, age)
 
 
 def _raise_unseen() -> None:

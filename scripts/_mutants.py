@@ -65,7 +65,9 @@ MUTATIONS = {
     ),
     # Failures.
     "failure-never-reported": Mutation("engine/_scope.py", "self.unseen.add(failure)", "pass"),
-    "failure-outlives-write": Mutation("engine/_scheduler.py", "if is_news and", "if failure and"),
+    "failure-outlives-write": Mutation(
+        "engine/_scheduler.py", "if failure or access.variable.stains:", "if failure:"
+    ),
     "half-write-restored": Mutation("ops/view.py", "progress is not Progress.TOUCHED", "True"),
 }
 
