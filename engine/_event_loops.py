@@ -77,6 +77,14 @@ def current_loop() -> object:
     return getattr(asyncio, "_get_running_loop", lambda: None)() or _library()
 
 
+def wake_loop(loop: object) -> None:
+    """Make the thread of a `current_loop` run for a moment. Safe on any thread."""
+    call_soon = getattr(loop, "run_sync_soon", None) or getattr(loop, "call_soon_threadsafe", None)
+    if call_soon:
+        with suppress(RuntimeError):  # The loop has ended.
+            call_soon(lambda: None)
+
+
 def current_task() -> object:
     """Return the trio or asyncio task that is calling, or None."""
     library = _library()

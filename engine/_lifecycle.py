@@ -109,7 +109,7 @@ def _exit() -> None:
     disown_turns()
     with _process_trace:
         _finish_work(hurried=is_control_c(getattr(sys, "last_value", None)))
-    for scope in root_scope, *open_scopes.copy():
+    for scope in root_scope, *list(open_scopes):
         scope.unseen.report()
 
 

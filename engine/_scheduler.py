@@ -20,6 +20,7 @@ from typing import Any
 from ndflow.engine._failure import Cancelled, Failure, cancellation
 from ndflow.engine._handover import Handover, overtake
 from ndflow.engine._ledger import Edge
+from ndflow.engine._lingering import pace
 from ndflow.engine._load import load
 from ndflow.engine._monitor import Monitor
 from ndflow.engine._operation import (
@@ -41,6 +42,7 @@ from ndflow.engine._operation import (
 from ndflow.engine._recorder import Recorder
 from ndflow.engine._scope import Scope, current_scope, root_scope
 from ndflow.engine._settings import settings
+from ndflow.engine._system import HAS_GIL
 from ndflow.engine._triage import Triage
 from ndflow.engine._variable import Access, Progress, failure_in
 from ndflow.engine._workers import ReadyQueue, Worker
@@ -83,7 +85,7 @@ class Scheduler(Monitor[Operation]):
 
     def is_busy(self) -> bool:
         """Tell whether any worker has something to do."""
-        return any(queue.is_busy() for queue in self._queues.copy().values())
+        return any(queue.is_busy() for queue in list(self._queues.values()))
 
     # Steps.
 
@@ -107,6 +109,8 @@ class Scheduler(Monitor[Operation]):
                 operation.event = self.recorder.add(operation)
             if operation.device not in self._queues and operation.device is not None:
                 self._queue_of(operation)
+            if not HAS_GIL:
+                pace(operation)
             operation.blockers = blockers
             if operation.retained:
                 load.count(operation)

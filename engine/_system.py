@@ -4,38 +4,59 @@ from __future__ import annotations
 
 import ctypes
 import os
+import queue
 import struct
 import sys
 import threading
 import time
 from contextlib import suppress
+from typing import TypeAlias
 
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
+# `put` rings it. Not a lock: without the GIL, a wait for one first yields the processor 40 times,
+# which on a busy machine turns the shortest nap into a tenth of a second.
+Alarm: TypeAlias = queue.SimpleQueue[None]
+
+SHORTEST_NAP_SECONDS = 0.0003
 _LONGEST_NAP_SECONDS = 0.05
+_DAY_SECONDS = 86_400
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Most C libraries have no wrapper for it.
 _SLICE_NANOSECONDS = 10_000_000
 
+_naps_shortened = 0.0  # when
 
-def sleep_on(alarm: threading.Lock, seconds: float) -> bool:
-    """Take `alarm` within `seconds`, and tell whether that worked. Some threads only nap.
+
+def shorten_naps() -> None:
+    """Naps grow as a sleep goes on. Start them afresh, because there is memory to free."""
+    global _naps_shortened
+    _naps_shortened = time.monotonic()
+
+
+def sleep_on(alarm: Alarm, seconds: float) -> bool:
+    """Take a ring of `alarm` within `seconds`, and tell whether one came. Some threads only nap.
 
     A signal that comes just as the main thread blocks does not wake it. And without the GIL, what
     one thread has made and another has dropped is freed only when the first one runs.
     """
-    seconds = min(seconds, threading.TIMEOUT_MAX)
-    if HAS_GIL and threading.get_ident() != threading.main_thread().ident:
-        return alarm.acquire(timeout=seconds)
-    start, elapsed = time.monotonic(), 0.0
+    start, left = time.monotonic(), float(seconds)
     while True:
-        nap = (
-            _LONGEST_NAP_SECONDS if HAS_GIL else min(0.0003 + elapsed / 1000, _LONGEST_NAP_SECONDS)
-        )
-        if alarm.acquire(timeout=min(nap, seconds - elapsed)):
+        try:
+            alarm.get(timeout=min(left, _nap_seconds(start)))
+        except queue.Empty:
+            left = start + seconds - time.monotonic()
+            if left <= 0:
+                return False
+        else:
             return True
-        elapsed = time.monotonic() - start
-        if elapsed >= seconds:
-            return False
+
+
+def _nap_seconds(start: float) -> float:
+    if HAS_GIL:
+        is_main = threading.get_ident() == threading.main_thread().ident
+        return _LONGEST_NAP_SECONDS if is_main else _DAY_SECONDS
+    since = max(_naps_shortened, start)
+    return min(SHORTEST_NAP_SECONDS + (time.monotonic() - since) / 1000, _LONGEST_NAP_SECONDS)
 
 
 def ask_for_long_slices() -> None:

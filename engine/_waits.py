@@ -14,7 +14,6 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Generic, TypeVar
@@ -36,7 +35,7 @@ from ndflow.engine._operation import (
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
 from ndflow.engine._site import user_site
-from ndflow.engine._system import sleep_on
+from ndflow.engine._system import Alarm, sleep_on
 from ndflow.engine._variable import Access, failure_in
 from ndflow.engine._workers import this_thread
 
@@ -65,7 +64,7 @@ def held_by_caller(*, blocking: bool) -> list[Operation]:
     held = [running] if running and (this_thread.queue or running.asynchronous) else []
     if _turns.tasks:
         mine = (None, current_task())
-        held += [turn for turn, task in _turns.tasks.copy().items() if blocking or task in mine]
+        held += [turn for turn, task in list(_turns.tasks.items()) if blocking or task in mine]
     return [operation for operation in held if operation.is_live()] if held else held
 
 
@@ -104,15 +103,12 @@ class Wait(Generic[Result]):
         """Wait on this thread."""
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or 0 seconds or more, got {timeout!r}")
-        alarm = threading.Lock()
-        alarm.acquire()
+        alarm = Alarm()
         try:
-            self._push(alarm.release, blocking=True)
-            if not alarm.acquire(blocking=False):
-                queue = this_thread.queue
-                with queue.stand_aside() if queue else nullcontext():
-                    if not sleep_on(alarm, math.inf if timeout is None else timeout):
-                        raise TimeoutError(f"not ready after {timeout} s; the work goes on")
+            self._push(partial(alarm.put, None), blocking=True)
+            sleep = this_thread.queue.sleep_aside if this_thread.queue else sleep_on
+            if alarm.empty() and not sleep(alarm, math.inf if timeout is None else timeout):
+                raise TimeoutError(f"not ready after {timeout} s; the work goes on")
         except BaseException:
             self._withdraw()
             raise
@@ -150,8 +146,7 @@ class Wait(Generic[Result]):
             except Exception as error:
                 self._error = error
             self.has_ended = True
-            with suppress(RuntimeError):  # Woken already, if Ctrl-C made this run twice.
-                wake()
+            wake()
 
         if is_inside():
             raise RuntimeError(

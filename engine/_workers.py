@@ -1,7 +1,7 @@
 """A device's ready queue and its worker threads.
 
 Invariants:
-- The engine's lock guards every field. Only `_work` and `stand_aside` take it themselves.
+- The engine's lock guards every field. Only `_work` and `sleep_aside` take it themselves.
 - `_awake` counts the workers that are neither asleep nor standing aside. While operations are
   ready and there is room, one more is woken or started, so no wake-up is lost.
 - A worker leaves an early operation deferred only while another is awake, and not for long.
@@ -16,21 +16,21 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import partial
 from types import SimpleNamespace
 
 from ndflow.engine._load import load
-from ndflow.engine._monitor import acquire_contended, lock, run_as_daemon
+from ndflow.engine._monitor import acquire_contended, lock, locked, run_as_daemon
 from ndflow.engine._operation import READY, RUNNING, Operation
 from ndflow.engine._settings import settings
-from ndflow.engine._system import HAS_GIL, ask_for_long_slices, sleep_on
+from ndflow.engine._system import HAS_GIL, Alarm, ask_for_long_slices, sleep_on
 
 # How often in a row the head of the queue may be passed, so that an endless chain starves nobody.
 _MOST_PASSES = 32
 # Deferred work runs after this long all the same, since the busy workers may be waiting for it.
 STALL_SECONDS = 0.25
+RETRY_SECONDS = 1.0
 _PAUSE_EVERY_SECONDS = 0.0005
 
 
@@ -78,7 +78,7 @@ class ReadyQueue:
         self._limits = SimpleNamespace(workers_per_queue=fixed) if fixed else settings
         self._heap: list[_Entry] = []
         self._deferred: list[_Entry] = []  # a second heap, of early operations
-        self._sleepers: list[threading.Lock] = []
+        self._sleepers: list[Alarm] = []
         self._awake = 0
         self._passes = 0
         self._numbers = itertools.count()
@@ -111,18 +111,24 @@ class ReadyQueue:
         if self._deferred and not load.should_defer(self._deferred[0][-1]):
             self._rouse()
 
-    @contextmanager
-    def stand_aside(self) -> Iterator[None]:
-        """Let a spare thread take this worker's place while it waits."""
-        with lock:
-            self._awake -= 1
-            if self._heap or self._deferred:
-                self._rouse()
+    def sleep_aside(self, alarm: Alarm, seconds: float) -> bool:
+        """Like `sleep_on`, while a spare thread takes this worker's place."""
+        deadline = time.monotonic() + seconds
+        locked(self._count_awake, -1)
         try:
-            yield
+            while not sleep_on(alarm, min(RETRY_SECONDS, max(deadline - time.monotonic(), 0))):
+                if time.monotonic() >= deadline:
+                    return False
+                if not self._awake:  # The system may have refused the spare thread.
+                    locked(self._count_awake, 0)
+            return True
         finally:
-            with lock:
-                self._awake += 1
+            locked(self._count_awake, 1)
+
+    def _count_awake(self, change: int) -> None:
+        self._awake += change
+        if self._heap or self._deferred:
+            self._rouse()
 
     def _rouse(self) -> None:
         if self._awake >= self._limits.workers_per_queue:
@@ -132,7 +138,7 @@ class ReadyQueue:
             alarm = self._sleepers[-1]
             del self._sleepers[-1]
             self._awake += 1
-            alarm.release()
+            alarm.put(None)
             return
         name = f"ndflow {self.device} worker {next(self._numbers)}"
         start = partial(run_as_daemon, name, self._work)
@@ -165,14 +171,13 @@ class ReadyQueue:
         this_thread.queue = self
         worker = Worker(self)
         ask_for_long_slices()
-        alarm = threading.Lock()
-        alarm.acquire()
+        alarm = Alarm()
         stalled = False
         while True:
             if not lock.acquire(False):
                 acquire_contended()
             try:
-                if stalled and not alarm.acquire(blocking=False):  # Nobody has woken it meanwhile.
+                if stalled and not sleep_on(alarm, 0):  # Nobody has woken it meanwhile.
                     self._sleepers.remove(alarm)
                     self._awake += 1
                 operation = self.take(stalled=stalled)
