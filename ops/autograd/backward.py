@@ -49,7 +49,7 @@ class Pass:
         totals = self._totals.setdefault(use.node, {})
         if use.result not in totals:
             leaves = use.node.leaves if isinstance(use.node, Source) else []
-            stypes = [use.base.type.stype, *(leaf.gradient.stype for leaf in leaves)]
+            stypes = [use.base.type.stype, *(x.gradient.stype for x in leaves if not x.path)]
             totals[use.result] = Total(use.base, self.restore, prefers_rows=ROW_SPARSE in stypes)
         return totals[use.result]
 

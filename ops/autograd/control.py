@@ -88,7 +88,7 @@ class ClosureGradients:
             use, output = node.inputs[position], node.written.get(position)
             if output is None:
                 if use and backward.wants(use) and position in reached:
-                    self.buffers[position] = backward.total(use).buffer()
+                    self.buffers[position] = backward.total(use).accumulator()
             elif output in outputs or position in reached:
                 total = outputs.get(output) or Total(node.outlines[output], backward.restore)
                 self.buffers[position] = total.buffer()

@@ -27,6 +27,7 @@ from ndflow.ops.gradients import nd
 from ndflow.ops.inference import DENSE
 from ndflow.ops.registry import Call
 from ndflow.ops.shapes import is_fixed
+from ndflow.ops.sparse import fallback
 from ndflow.ops.values import Kind, Value
 from ndflow.ops.view import constant
 from ndflow.storage.device import Device
@@ -81,6 +82,9 @@ class LoopNode(ControlNode):
         def place(value: Value) -> _Place:
             if (cell := capture.base_of(value)) in slices and not capture.path_of(value):
                 return _Slice(slices.index(cell))
+            if value.stype != DENSE:  # The stack of all the steps' values is dense.
+                fallback.warn(call.op.name, call.where)
+                value = stored_as(value, DENSE)._value
             return body.emit(value) if is_fixed(value.shape) else self._flatten(body, value)
 
         self._places = body.place_residuals(place)

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 
 from ndflow.ops import dispatch
 from ndflow.ops.autograd.history import Outline, Restore
-from ndflow.ops.families.indexing import SCATTER_ADD, Indices
+from ndflow.ops.families.indexing import SCATTER_ADD
 from ndflow.ops.families.like import reshape_like, sum_like
 from ndflow.ops.families.views import BROADCAST_TO, STRIDED
 from ndflow.ops.gradients import Array, Scattered, nd
-from ndflow.ops.inference import DENSE
-from ndflow.ops.registry import Slice
+from ndflow.ops.inference import DENSE, ROW_SPARSE
 from ndflow.ops.shapes import size_of
-from ndflow.ops.sparse.kernels import rows_gradient
+from ndflow.ops.sparse import gradients as sparse
 from ndflow.ops.values import Kind, Step, Type, Value, with_operands
 from ndflow.ops.view import constant
 
@@ -85,6 +84,17 @@ class Total:
     def pin(self, buffer: Value) -> None:
         """Add everything into `buffer`, as a loop's steps do for an array that they close over."""
         self.value, self.is_owned, self._is_pinned = buffer, True, True
+        self._prefers_rows = buffer.stype == ROW_SPARSE
+
+    def accumulator(self) -> Value:
+        """Return the sum as an array to `pin`: like `buffer`, but row_sparse if that is wanted."""
+        if not self._prefers_rows or (self.value and self.value.stype != ROW_SPARSE):
+            return self.buffer()
+        if not self.is_owned:
+            start = wrap(self.value) if self.value else template(self.outline, self._restore)
+            self.value, self.is_owned = start.tostype(ROW_SPARSE)._value, True
+        assert self.value is not None
+        return self.value
 
     def share(self) -> Value:
         """Return the sum, for others to read."""
@@ -107,15 +117,19 @@ class Total:
 
     def add(self, gradient: Value | Scattered, path: Path = (), *, is_gift: bool = False) -> None:
         """Add the gradient of a view. A gift is a whole array that its giver is done with."""
-        if isinstance(gradient, Scattered) and self._prefers_rows and not path:
-            gradient = self._as_rows(gradient)
         if isinstance(gradient, Value) and self._is_reshape(path, gradient):
             gradient, path, is_gift = (
                 wrap(gradient).reshape(self.outline.type.shape)._value,
                 (),
                 False,
             )
-        if isinstance(gradient, Scattered) or path or self._is_pinned:
+        if self._prefers_rows and (rows := self._as_rows(gradient, path)):
+            gradient, path = rows, ()
+        if self._is_pinned and self._prefers_rows:
+            part = Total(self.outline, self._restore)  # A sparse array has no views to add through.
+            part.add(gradient, path)
+            _add_along(self.accumulator(), (), part.share())
+        elif isinstance(gradient, Scattered) or path or self._is_pinned:
             _add_along(self.buffer(), path, gradient)
         elif self.value is None:
             self.value, self.is_owned = gradient, is_gift
@@ -132,13 +146,18 @@ class Total:
             self.outline.type.shape
         )
 
-    def _as_rows(self, gradient: Scattered) -> Value | Scattered:
-        first, *others = gradient.key
-        if type(first) is not Indices or any(entry not in (..., Slice()) for entry in others):
-            return gradient
-        like = template(self.outline, self._restore)
-        rows: Value = rows_gradient(like, gradient.indices[0], gradient.values)._value
-        return rows
+    def _as_rows(self, gradient: Value | Scattered, path: Path) -> Value | None:
+        """Return the gradient of some rows as a row_sparse one of the whole."""
+        if isinstance(gradient, Scattered) and not path:
+            rows = sparse.of_look_up(template(self.outline, self._restore), gradient)
+        elif isinstance(gradient, Value) and len(path) == 1:
+            ((step, late),), like = path, template(self.outline, self._restore)
+            rows = sparse.of_view(
+                like, step.call, list(map(wrap, late)), stored_as(gradient, DENSE)
+            )
+        else:
+            return None
+        return None if rows is None else rows._value
 
 
 def _add_along(target: Value, path: Path, gradient: Value | Scattered) -> None:

@@ -102,7 +102,7 @@ def _matmul(call: Call, left: Type, right: Type) -> Choice | None:
 
 
 def _permute(call: Call, source: Type) -> Choice | None:
-    return Choice((CSR,), kernel=kernels.permute) if source.stype == CSR else None
+    return Choice((CSR,), kernel=kernels.permute) if _rank(source) == 2 else None
 
 
 def _rows(kernel: Callable[..., Any], source: Type, indices: Type) -> Choice | None:

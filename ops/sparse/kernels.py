@@ -134,8 +134,9 @@ def _product(matrix: Csr, columns: Buffer, dtype: DType, transposed: bool) -> Bu
     return product
 
 
-def permute(call: Call, source: Csr) -> Csr:
-    return source if call.shapes([(1, 2)]) == [(1, 2)] else source.transposed()
+def permute(call: Call, source: Sparse) -> Csr:
+    matrix: Csr = as_layout(source, CSR)
+    return matrix if call.shapes([(1, 2)]) == [(1, 2)] else matrix.transposed()
 
 
 # Picking rows.
