@@ -21,7 +21,10 @@ from ndflow.engine._site import user_site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.graph import Program
 from ndflow.ops.graphs import files, running
+from ndflow.ops.graphs.dot import to_dot
 from ndflow.ops.graphs.inference import Inference
+from ndflow.ops.graphs.listing import Listing
+from ndflow.ops.graphs.text import to_text
 from ndflow.ops.inference import CSR, SPARSE
 from ndflow.ops.plans import refuse_sparse_on_gpu
 from ndflow.ops.registry import named
@@ -133,9 +136,16 @@ class Graph:
 
     def infer_stype(self, /, **known: str | None) -> tuple[dict[str, str | None], list[str | None]]:
         """Like `infer_shape`, for storage types. An op takes an unknown input to be dense."""
-        given = self._given("infer_stype", known, _checked_stype)
+        given = self._given("infer_stype", known, _optional_stype)
         inference = Inference(self._program, stypes=given)
         return inference.ends(inference.stypes)
+
+    def to_dot(self) -> str:
+        """Return the graph in Graphviz's DOT language, with a cluster for each function."""
+        return to_dot(Listing(self._program))
+
+    def __repr__(self) -> str:
+        return to_text(Listing(self._program))
 
     def _check_names(self, caller: str, given: Collection[str]) -> None:
         if extra := sorted(set(given).difference(self._program.names)):
@@ -148,8 +158,7 @@ class Graph:
         given = {}
         for name, fact in known.items():
             try:
-                if fact is not None:
-                    given[name] = convert(fact)
+                given[name] = convert(fact)
             except (TypeError, ValueError) as error:
                 raise named(error, f"{caller}: input {name!r}") from None
         return given
@@ -167,8 +176,9 @@ def _optional_shape(shape: Any) -> Shape:
     return extents
 
 
-def _checked_stype(stype: str) -> str:
-    check_shape(stype, None)
+def _optional_stype(stype: str | None) -> str | None:
+    if stype is not None:
+        check_shape(stype, None)
     return stype
 
 

@@ -19,11 +19,14 @@ from ndflow.ops import capture, dispatch, keys
 from ndflow.ops.control import calls, kernels
 from ndflow.ops.control.binding import Function
 from ndflow.ops.control.driver import ControlOp
+from ndflow.ops.families.indexing import INDEX, SCATTER
 from ndflow.ops.families.numbers import OPERATORS
 from ndflow.ops.families.views import DETACH
 from ndflow.ops.graph import UPDATE, Graph, Node
+from ndflow.ops.inference import SPARSE
 from ndflow.ops.registry import Call, ElementwiseOp, ViewOp
-from ndflow.ops.values import IMMUTABLE, Kind, Type, Value, with_operands
+from ndflow.ops.sparse.choice import is_everything
+from ndflow.ops.values import IMMUTABLE, Kind, Step, Type, Value, with_operands
 
 
 def evaluate(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
@@ -96,19 +99,32 @@ def _call(call: Call, inputs: list[Value], types: Sequence[Type]) -> Sequence[Va
 
 
 def _view(call: Call, source: Value, late: Sequence[Value]) -> Value:
+    if call.op is INDEX and source.stype in SPARSE and is_everything(call.attributes["key"]):
+        return source
     return source.detached() if call.op is DETACH else dispatch.start_view(call, source, late)
 
 
 def _update(base: Value, others: list[Value], *, steps: Any, write: Call) -> None:
     target = base.with_kind(Kind.WRITABLE) if base.kind in IMMUTABLE else base
-    for step, operands in with_operands(steps, others):
-        target = _view(step.call, target, operands)
-    value, *rest = others[sum(step.call.late for step in steps) :]
+    late = sum(step.call.late for step in steps)
+    value, *rest = others[late:]
+    if base.stype in SPARSE and _assigns_part(steps, write):  # It has no views to write through.
+        write, rest = steps[0].call._replace(op=SCATTER), others[:late]
+    else:
+        for step, operands in with_operands(steps, others):
+            target = _view(step.call, target, operands)
     if name := write.attributes.get("of"):
         dispatch.check_cast(name, value.dtype, target.dtype)
     value = dispatch.as_dtype(write.op.name, value, target.dtype, target.device)
     dispatch.check_writable(target)
     dispatch.start_write(write, target, [value, *rest])
+
+
+def _assigns_part(steps: Sequence[Step], write: Call) -> bool:
+    """Tell whether an update is `x[key] = value`, for less than all of `x`."""
+    if len(steps) != 1 or steps[0].call.op is not INDEX or write.attributes != {"fit": "assign"}:
+        return False
+    return not is_everything(steps[0].call.attributes["key"])
 
 
 def _control(call: Call, inputs: list[Value]) -> list[Value]:

@@ -118,7 +118,8 @@ class Value:
         derived = self.clone()
         if op.read_only:
             derived.kind = Kind.READ_ONLY
-        if self.steps or operands or not is_fixed(self.shape):
+        # A symbol may turn out to be sparse, and then has kernels for ops but none for layouts.
+        if self.steps or operands or not is_fixed(self.shape) or self.stype is None:
             return self._add_step(derived, op, call, operands)
         layout = _derive_layout(op, self.shape, self.layout, **call.attributes)
         if layout is None:

@@ -46,6 +46,7 @@ class TrackedChunk(Chunk):
     # Its bytes, until the first operation that uses it has been pushed.
     uncharged = 0
     history: Any = None  # what gradients need to know of it: see `autograd.tape`
+    number: Any = None  # the value of a `constant`, so that printing a graph need not read it
 
     def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
         self.device, self.dtype, self.shape = device, dtype, shape  # A call costs 2% of a small op.
@@ -265,4 +266,6 @@ def quietly(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
 
 def constant(value: Any, dtype: DType | None, device: Device) -> View:
     """Return a number as a 0-d array. Like any op, it overflows to infinity without a warning."""
-    return View.of(quietly(np.array, value, dtype), device)
+    view = View.of(quietly(np.array, value, dtype), device)
+    view.chunk.number = value
+    return view

@@ -127,6 +127,8 @@ def full(
         # A GPU's kernel takes a number from the host, with no copy.
         is_number = isinstance(device, Gpu) and type(fill_value) in NUMBER_TYPES
         value = upload(fill_value, dtype, cpu(0) if is_number else device)
+        if type(fill_value) in NUMBER_TYPES and isinstance(value, View):
+            value.chunk.number = fill_value
     attributes = {"shape": to_shape(shape), "dtype": value.dtype if dtype is None else dtype}
     return wrap(dispatch.apply(FULL, [value], attributes, device)[0])
 

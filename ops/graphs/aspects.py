@@ -238,6 +238,20 @@ class Shapes(Aspect):
         return None if level is Dynamism.RANK else _rank_of(inside) if level else inside
 
 
+class ShapesAtCall(Shapes):
+    """Only what a call knows: nothing is learnt of a dynamic extent from how it is used."""
+
+    def computes(self, link: Link, facts: Known) -> Known:
+        learnt = super().computes(link, facts)
+        split = len(facts) - link.call.op.num_outputs
+        return [*map(self._outside, link.slots, learnt[:split]), *learnt[split:]]
+
+    def keeps(self, link: Link, facts: Known) -> Known:
+        if not self.network.dynamism[link.slots[0]]:
+            return super().keeps(link, facts)
+        return [None, facts[0], None, facts[0]]
+
+
 class Dtypes(Aspect):
     noun = "dtype"
 
@@ -356,6 +370,13 @@ class Stypes(Aspect):
             type = self.network.types[slot]
             options.append([type._replace(shape=shape, stype=stype) for shape in shapes])
         return [choose(link.call, types) for types in itertools.product(*options)]
+
+    def falls_back(self, link: Link, stypes: Known) -> bool:
+        facts = [stypes[slot] for slot in link.slots]
+        if link.relation != "computes":
+            return link.relation in ("slices", "stacks") and any(x in SPARSE for x in facts[:2])
+        inputs = _split(link, facts)[0]
+        return None not in inputs and all(x.falls_back for x in self.choices(link, inputs))
 
     def check(self, slot: int, fact: Any) -> None:
         check_shape(fact, self._shapes[slot])

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from ndflow.ops.graph import Program
-from ndflow.ops.graphs.aspects import Aspect, Dtypes, Shapes, Stypes, held_as
-from ndflow.ops.graphs.network import Link, Network
+from ndflow.ops.graphs.aspects import Aspect, Dtypes, Shapes, ShapesAtCall, Stypes, held_as
+from ndflow.ops.graphs.network import Network, Region
 from ndflow.ops.graphs.solver import Solver
 from ndflow.ops.inference import Known
 
@@ -26,25 +26,30 @@ class Inference:
     ) -> None:
         graph, names, _ = program
         self._slots = dict(zip(names, graph.inputs, strict=False))
-        self._given = {Shapes: shapes, Dtypes: dtypes, Stypes: stypes}
+        self._shapes, self._dtypes, self._stypes = shapes, dtypes, stypes
         self.network = Network(graph, dynamic=set(graph.inputs[len(names) :]))
 
     @cached_property
     def shapes(self) -> Known:
-        return self._solve(Shapes(self.network))
+        network = self.network
+        shapes = self._solve(Shapes(network), self._shapes)
+        rows = (link.slots[1] for link in network.links if link.relation == "stacks")
+        if any(network.dynamism[row] for row in rows):
+            # After no steps, a stack has 0 for each extent that was unknown at the call.
+            return self._solve(ShapesAtCall(network), self.ends(shapes)[0])
+        return shapes
 
     @cached_property
     def dtypes(self) -> Known:
-        return list(map(held_as, self._solve(Dtypes(self.network))))
+        return list(map(held_as, self._solve(Dtypes(self.network), self._dtypes)))
 
     @cached_property
     def stypes(self) -> Known:
-        return self._solve(self._storage)
+        return self._solve(self._storage, self._stypes)
 
-    def falls_back(self, link: Link) -> bool:
-        """Tell whether an op is sure to make its sparse inputs dense."""
-        stypes = [self.stypes[slot] for slot in link.slots[: -link.call.op.num_outputs]]
-        return None not in stypes and all(c.falls_back for c in self._storage.choices(link, stypes))
+    def falls_back(self, region: Region, position: int) -> bool:
+        """Tell whether a node is sure to make a sparse array dense."""
+        return any(self._storage.falls_back(link, self.stypes) for link in region.links[position])
 
     def ends(self, facts: Known) -> tuple[dict[str, Any], Known]:
         """Pick out the named inputs and the outputs."""
@@ -55,6 +60,6 @@ class Inference:
     def _storage(self) -> Stypes:
         return Stypes(self.network, self.shapes)
 
-    def _solve(self, aspect: Aspect) -> Known:
-        given = {self._slots[name]: fact for name, fact in self._given[type(aspect)].items()}
+    def _solve(self, aspect: Aspect, known: Mapping[str, Any]) -> Known:
+        given = {self._slots[name]: fact for name, fact in known.items() if fact is not None}
         return Solver(aspect, {slot: name for name, slot in self._slots.items()}).solve(given)

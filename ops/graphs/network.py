@@ -68,6 +68,7 @@ class Region(NamedTuple):
     graph: Graph
     first: int
     inner: dict[int, dict[str, Region]]  # by the node's position, and then by the function's name
+    links: list[list[Link]]  # by the node's position, but for those inside its functions
 
     @property
     def inputs(self) -> list[int]:
@@ -95,14 +96,14 @@ class Network:
                 self.watchers[slot].append(number)
 
     def _add_graph(self, graph: Graph, levels: Sequence[Dynamism]) -> Region:
-        region = Region(graph, first := len(self.types), {})
+        region = Region(graph, first := len(self.types), {}, [])
         self.types += graph.types
         self.dynamism += [Dynamism.NONE] * len(graph.types)
         self.weak.update(first + slot for slot, kind in graph.kinds.items() if kind is Kind.WEAK)
         for slot, level in zip(region.inputs, levels, strict=True):
             self._rate(slot, level)
         for position, node in enumerate(graph.nodes):
-            call = node.call
+            call, start = node.call, len(self.links)
             inputs, outputs = ([first + slot for slot in side] for side in node[1:])
             if call.op is UPDATE:
                 self._add_update(call, inputs, outputs[0])
@@ -110,6 +111,7 @@ class Network:
                 region.inner[position] = self._add_control(call, inputs, outputs)
             else:
                 self._add_op(call, inputs, outputs)
+            region.links.append([link for link in self.links[start:] if _is_own(link, call)])
         return region
 
     def _add_slot(self, type: Type) -> int:
@@ -243,6 +245,10 @@ class Network:
             self._rate(result, levels[position])
             loop.variables.append(Variable(initial[position], parameter, following, keeps))
         return regions | {"body": body}
+
+
+def _is_own(link: Link, call: Call) -> bool:
+    return link.call is call or call.op is UPDATE
 
 
 def _dynamism(call: Call, inputs: Sequence[Dynamism]) -> Dynamism:

@@ -130,6 +130,10 @@ class Solver:
             learnt = getattr(self._aspect, link.relation)(link, facts)
         except (TypeError, ValueError, IndexError, ArithmeticError) as error:
             raise self._conflict(link, facts, str(error)) from None
+        except Exception as error:
+            if not link.call.op.is_opaque:
+                raise
+            raise self._conflict(link, facts, f"its rule raised {error!r}") from error
         woken: list[int] = []
         cause = None
         for position, (slot, known, fact) in enumerate(zip(link.slots, facts, learnt, strict=True)):

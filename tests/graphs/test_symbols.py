@@ -1,5 +1,7 @@
 """Making symbols and graphs, and calling them."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -144,6 +146,17 @@ def test_writes_to_a_symbol_never_reach_the_caller(shape):
         [HOST.T, np.array([[-1.0, -1], [1, 4], [2, 5]]), np.array([[0.0, 3], [3, 12], [2, 5]])],
     )
     assert_same(argument, HOST)
+
+
+def test_a_symbol_that_is_written_may_turn_out_sparse():
+    x = nd.symbol("x")
+    x[...] *= 2
+    x[0, 1:] = 7
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", nd.sparse.FallbackWarning)
+        (result,) = nd.Graph(x)(x=nd.array(HOST).tostype("csr"))
+    assert result.stype == "csr"
+    assert_same(result, np.array([[0.0, 7, 7], [6, 8, 10]]))
 
 
 def test_a_compiled_function_writes_to_its_arguments():
