@@ -231,8 +231,9 @@ class Waiting(Operators):
         )
 
     def _resolved_shape(self, advice: str) -> tuple[int, ...]:
-        is_placeholder = isinstance(self._value, capture.Placeholder) and dispatch.is_capturing()
-        if is_placeholder or capture.is_symbol(self._value):
+        if capture.is_symbol(self._value):
+            raise TypeError(f"the shape of this symbol is not fully known, and {advice}")
+        if isinstance(self._value, capture.Placeholder) and dispatch.is_capturing():
             raise TypeError(f"the shape of this placeholder depends on data, and {advice}")
         (view,) = dispatch.as_views([self._value])
         self._value = settled = Wait(view.prerequisites(), view.settled).block()

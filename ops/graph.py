@@ -61,6 +61,11 @@ class Graph:
         )
 
     @cached_property
+    def written(self) -> set[int]:
+        """The slots that are updated in place."""
+        return {slot for node in self.nodes for slot in node.written}
+
+    @cached_property
     def expiries(self) -> list[list[int]]:
         """For each node, the slots that nothing needs after it."""
         last_use = {

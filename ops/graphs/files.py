@@ -84,10 +84,13 @@ def _read(reader: archive.Reader, device: Device | None) -> Program:
         raise ValueError(
             f"it has {len(names)} name(s) and {len(arrays)} array(s) for {len(graph.inputs)} inputs"
         )
-    bound = []
+    bound, written = [], graph.written
     for position, (item, slot) in enumerate(zip(arrays, graph.inputs[len(names) :], strict=True)):
         with within(f"array {position}"):
             bound.append(_read_array(item, graph.types[slot], reader))
+        chunk = bound[-1].chunk
+        if chunk.shape == () and chunk.device is cpu(0) and slot not in written:
+            chunk.number = bound[-1].buffer().item()  # Nothing else can reach it to change it.
     return Program(graph, names, tuple(bound))
 
 

@@ -17,7 +17,7 @@ from ndflow.ops.values import IMMUTABLE, Kind, Type, Value
 
 def run(program: Program, arguments: Sequence[Value]) -> list[Value]:
     graph, names, bound = program
-    written = {slot for node in graph.nodes for slot in node.written}
+    written = graph.written
     rows = list(zip(names, graph.inputs, arguments, strict=False))
     for name, slot, argument in rows:
         _check(name, graph.types[slot], argument, is_written=slot in written)

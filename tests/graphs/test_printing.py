@@ -117,6 +117,19 @@ def test_a_compiled_function_shows_its_writes_and_its_gradient(gate):
     assert "foreach(" in str(backward)
 
 
+def test_a_loaded_graph_prints_its_numbers_but_not_what_it_writes(tmp_path):
+    count = nd.array(0)
+
+    def step(x):
+        count[...] += 1
+        return x * 2.5
+
+    nd.compile(step).graph(nd.ones(2)).save(tmp_path / "step")
+    text = str(nd.Graph.load(tmp_path / "step"))
+    assert "multiply(x, 2.5)" in text
+    assert text.count("bound array") == 1
+
+
 def test_a_long_chain_prints():
     y = nd.symbol("x", (2,), float)
     for _ in range(1100):
@@ -156,4 +169,4 @@ def test_graphviz_reads_it(mixed, awkward):
             ["dot", "-Tsvg"], input=graph.to_dot(), capture_output=True, text=True
         )
         assert (drawn.returncode, drawn.stderr) == (0, "")
-        assert drawn.stdout.count('class="node"') == graph.to_dot().count("[label=")
+        assert drawn.stdout.count('class="node"') == len(re.findall(r"\n +n\d+ \[", graph.to_dot()))
