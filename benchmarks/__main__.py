@@ -70,7 +70,7 @@ def table(figures: Figures, names: list[str], key: str) -> list[list[str]]:
     rows = [header]
     for name in names:
         times = [median(figures, name, library, key) for library in LIBRARIES]
-        cells = ["" if time is None else f"{time:.1f}" for time in times]
+        cells = ["" if time is None else f"{time:.{1 if time > 1 else 2}f}" for time in times]
         rows.append([f"`{name}`", *cells, *(verdict(figures, name) if extras else [])])
     return rows
 

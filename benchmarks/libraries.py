@@ -61,6 +61,10 @@ class Library:
             state = step(state)
         return state
 
+    def gradient(self, loss: Callable[[Any], Any], weights: Any) -> list[Any]:
+        package = importlib.import_module(self.package.partition(".")[0])
+        return list(package.grad(loss)(weights))
+
 
 class Ndflow(Library):
     package = "ndflow"
@@ -95,6 +99,10 @@ class Torch(Library):
     def sigmoid(self, array: Any) -> Any:
         return array.sigmoid()
 
+    def gradient(self, loss: Callable[[Any], Any], weights: Any) -> list[Any]:
+        weights = [weight.detach().requires_grad_() for weight in weights]
+        return list(self.module.autograd.grad(loss(weights), weights))
+
 
 class Jax(Library):
     package = "jax.numpy"
@@ -111,6 +119,10 @@ class Jax(Library):
     def scan(self, step: Callable[..., Any], rows: Any, states: Any) -> Any:
         scan = importlib.import_module("jax.lax").scan
         return scan(lambda states, row: step(row, states)[::-1], states, rows)[1]
+
+    def iterate(self, step: Callable[[Any], Any], state: Any, count: int) -> Any:
+        loop = importlib.import_module("jax.lax").while_loop
+        return loop(lambda x: x[1] < count, lambda x: (step(x[0]), x[1] + 1), (state, 0))[0]
 
 
 class Mxnet(Ndflow):

@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.measure WORKLOAD LIBRARY EXPECTED.npy
 
-NumPy writes the expected result; any other library is checked against it before it is timed.
+The workload's first peer writes the expected result. The others are checked against it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.libraries import LIBRARIES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, lstm_grad
 
 # A shared machine has slow spells, and ten short calls can all fall within one.
 LEAST_CALLS = 10
@@ -35,11 +35,14 @@ def measure(workload_name: str, library_name: str, expected: str) -> dict[str, A
         return (time.perf_counter() - start) * 1000, results
 
     first, results = timed()
-    values = np.stack([library.to_host(result) for result in results])
-    if library_name == "numpy":
+    values = np.concatenate([library.to_host(result).ravel() for result in results])
+    if library_name == workload.peers[0]:
         np.save(expected, values)
     else:
-        np.testing.assert_allclose(values, np.load(expected), rtol=1e-4, atol=1e-5)
+        wanted = np.load(expected)
+        # A small element of a gradient is a sum of large ones.
+        scale = max(1, np.abs(wanted).max() / 10) if workload.run is lstm_grad else 1
+        np.testing.assert_allclose(values, wanted, rtol=1e-4, atol=1e-5 * scale)
     del results, values
     times: list[float] = []
     while len(times) < LEAST_CALLS or sum(times) < LEAST_MILLISECONDS:

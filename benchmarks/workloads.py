@@ -22,10 +22,11 @@ class Workload:
     rivals: tuple[str, ...]
     peers: tuple[str, ...] = PEERS
     jit: bool = True  # whether JAX compiles it whole
+    bounds: tuple[float, float] = (0, 1)  # of the inputs
 
     def inputs(self) -> list[Any]:
-        generator = np.random.default_rng(0)
-        return [generator.random(shape, np.float32) for shape in self.shapes]
+        generator, (low, high) = np.random.default_rng(0), self.bounds
+        return [low + (high - low) * generator.random(shape, np.float32) for shape in self.shapes]
 
 
 def small_ops(library: Library, z: Any, y: Any) -> list[Any]:
@@ -77,6 +78,22 @@ def lstm(library: Library, rows: Any, wx: Any, wh: Any, bias: Any, *states: Any)
     return [library.scan(step, rows, states)]
 
 
+def lstm_grad(library: Library, rows: Any, *others: Any) -> list[Any]:
+    def loss(weights: Any) -> Any:
+        return lstm(library, rows, *weights, *others[3:])[0].sum()
+
+    return library.gradient(loss, others[:3])
+
+
+def _recurrent(run: Any, sizes: tuple[int, int, int], target: float, *rivals: str) -> Workload:
+    steps, batch, width = sizes
+    shapes = [(steps, batch, width), *[(width, 4 * width)] * 2, (4 * width,), *[(batch, width)] * 2]
+    peers = ("torch", "jax") if run is lstm_grad else ("numpy", "torch", "jax")
+    return Workload(run, shapes, target, rivals or peers, peers, bounds=(-0.1, 0.1))
+
+
+_SMALL, _WIDE = (200, 1, 64), (100, 32, 256)
+
 WORKLOADS = {
     "small_ops": Workload(small_ops, [(16,)] * 2, 1.0, ("torch",), jit=False),
     "chain": Workload(chain, [(2**23,)] * 3, 0.5, ("jax",)),
@@ -84,4 +101,9 @@ WORKLOADS = {
     "stencil": Workload(stencil, [(1500, 1500)], 0.6, PEERS),
     "mask": Workload(mask, [(500_000, 16)], 0.7, PEERS, jit=False),
     "independent": Workload(independent, [(2**20,)] * 16, 0.57, ("numpy",), ("numpy", "dask")),
+    "small_loop": Workload(small_loop, [(16,)] * 2, 1.0, ("jax",), ("numpy", "torch", "jax")),
+    "lstm_small": _recurrent(lstm, _SMALL, 0.8, "jax"),
+    "lstm_small_grad": _recurrent(lstm_grad, _SMALL, 0.8, "jax"),
+    "lstm_wide": _recurrent(lstm, _WIDE, 0.9),
+    "lstm_wide_grad": _recurrent(lstm_grad, _WIDE, 0.8),
 }

@@ -155,25 +155,46 @@ def run_python(source, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
 
 
-class plain:
-    """The Python loops that control flow must match, for flat tuples of NumPy arrays."""
+class Plain:
+    """NumPy, with the Python that each control-flow op stands for. Values are flat tuples."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
 
     @staticmethod
-    def foreach(body, data, states):
-        outputs, states = [], tuple(map(np.array, states))
-        for row in data:
-            output, states = body(row, states)
-            outputs.append(np.array(output))
-        return np.stack(outputs), tuple(map(np.array, states))
-
-    @staticmethod
-    def while_loop(cond, func, variables):
-        outputs, variables = [], tuple(map(np.array, variables))
-        while cond(*variables):
-            output, variables = func(*variables)
-            outputs.append(np.array(output))
-        return np.stack(outputs), tuple(map(np.array, variables))
+    def boolean_mask(data, index):
+        return data[np.asarray(index) != 0]
 
     @staticmethod
     def cond(pred, then_func, else_func):
-        return np.array(then_func() if pred else else_func())
+        result = then_func() if pred else else_func()
+        return tuple(map(np.array, result)) if type(result) is tuple else np.array(result)
+
+    @staticmethod
+    def foreach(body, data, states):
+        outputs, states = [], _copies(states)
+        for row in zip(*data, strict=True) if type(data) is tuple else data:
+            output, states = body(row, states)
+            outputs.append(_copies(output))
+        return _stacked(outputs), _copies(states)
+
+    @staticmethod
+    def while_loop(cond, func, variables):
+        outputs, variables = [], _copies(variables)
+        while cond(*variables):
+            output, variables = func(*variables)
+            outputs.append(_copies(output))
+        return _stacked(outputs), _copies(variables)
+
+
+def _copies(values):
+    if type(values) is tuple:
+        return tuple(map(_copies, values))
+    return values.copy() if isinstance(values, np.ndarray) else values
+
+
+def _stacked(rows):
+    return None if rows and rows[0] is None else np.array(rows)
+
+
+plain = Plain()

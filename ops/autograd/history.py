@@ -214,10 +214,10 @@ class Source(Node):
 
     @property
     def leaves(self) -> list[Leaf]:
-        return _wanted(self.requests or ())
+        return list(_wanted(self.requests or ()))
 
     def is_idle(self) -> bool:
-        return not (self.requests is None or any(self.uses) or self.leaves)
+        return not (self.requests is None or any(self.uses) or any(_wanted(self.requests)))
 
     def pull(self, backward: Pass, totals: Mapping[int, Total]) -> None:
         (use,) = self.uses
@@ -274,8 +274,8 @@ class History:
         self._made = (Unrecorded(name, site), 0) if origin and not origin[0].is_constant else None
 
 
-def _wanted(requests: Sequence[weakref.ref[Leaf]]) -> list[Leaf]:
-    return [leaf for request in requests if (leaf := request()) and leaf.is_wanted]
+def _wanted(requests: Sequence[weakref.ref[Leaf]]) -> Iterator[Leaf]:
+    return (leaf for request in requests if (leaf := request()) and leaf.is_wanted)
 
 
 def history_of(value: Value) -> History:

@@ -3,52 +3,7 @@
 import numpy as np
 
 import ndflow as nd
-from tests.helpers import assert_same
-
-
-class Plain:
-    """NumPy, with the Python that each control-flow op stands for. Values are flat tuples."""
-
-    def __getattr__(self, name):
-        return getattr(np, name)
-
-    @staticmethod
-    def boolean_mask(data, index):
-        return data[np.asarray(index) != 0]
-
-    @staticmethod
-    def cond(pred, then_func, else_func):
-        result = then_func() if pred else else_func()
-        return tuple(map(np.array, result)) if type(result) is tuple else np.array(result)
-
-    @staticmethod
-    def foreach(body, data, states):
-        outputs, states = [], _copies(states)
-        for row in zip(*data, strict=True) if type(data) is tuple else data:
-            output, states = body(row, states)
-            outputs.append(_copies(output))
-        return _stacked(outputs), _copies(states)
-
-    @staticmethod
-    def while_loop(cond, func, variables):
-        outputs, variables = [], _copies(variables)
-        while cond(*variables):
-            output, variables = func(*variables)
-            outputs.append(_copies(output))
-        return _stacked(outputs), _copies(variables)
-
-
-def _copies(values):
-    if type(values) is tuple:
-        return tuple(map(_copies, values))
-    return values.copy() if isinstance(values, np.ndarray) else values
-
-
-def _stacked(rows):
-    return None if rows and rows[0] is None else np.array(rows)
-
-
-plain = Plain()
+from tests.helpers import assert_same, plain
 
 
 def differences(function, hosts, step=1e-6):

@@ -78,12 +78,7 @@ def test_a_body_means_what_it_does_in_python(body):
 
         start = np.arange(24.0).reshape(4, 6)
         first = (0, xp.array(start), xp.array(start % 3))
-        if xp is np:  # The plain loop would make an array of the counter.
-            outputs, (_, *finals) = plain.while_loop(
-                lambda i, a, b: i < 9, lambda i, a, b: step(int(i), a, b), first
-            )
-        else:
-            outputs, (_, *finals) = nd.while_loop(lambda i, a, b: i < 9, step, first)
+        outputs, (_, *finals) = flow.while_loop(lambda i, a, b: i < 9, step, first)
         return [outputs, *finals, table]
 
     with nd.tracing() as trace:
