@@ -180,6 +180,8 @@ class Shapes(Aspect):
         general = generalize(initial, after) or rank
         # The body is first captured with the initial extents, so it must accept those.
         start = self._outside(link.slots[0], rank if before is None else before)
+        if start and initial:  # But it may be guarded against empty arrays.
+            start = tuple(0 if n == 0 else need for n, need in zip(initial, start, strict=True))
         end = None if initial is None else general
         return [start, general, rank, end, *[general] * (len(others) - 1)]
 

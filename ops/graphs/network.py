@@ -130,6 +130,8 @@ class Network:
     def _add_op(self, call: Call, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         self.links.append(Link("computes", call, (*inputs, *outputs), (), self._loop))
         level = _dynamism(call, [self.dynamism[slot] for slot in inputs])
+        if all(is_fixed(self.types[slot].shape) for slot in inputs):
+            level = level or Dynamism.RANK  # Only values can settle what is still unknown.
         for slot in outputs:
             self._rate(slot, level)
 

@@ -104,6 +104,22 @@ def test_a_branch_may_be_guarded_against_what_a_mask_gives():
     assert nd.Graph([kept, total]).infer_shape()[1] == [(None,), ()]
 
 
+def test_a_body_may_be_guarded_against_an_empty_start():
+    v, w = symbols("v w")
+    _, last = nd.while_loop(lambda v: nd.extent(v) > 0, lambda v: (None, v @ w), v)
+    graph = nd.Graph(last)
+    assert graph(v=np.ones(0), w=np.ones((2, 2)))[0].shape == (0,)
+    assert graph.infer_shape(v=(0,), w=(2, 2))[1] == [(None,)]
+
+
+def test_branches_may_need_different_extents_of_one_gradient():
+    def loss(x):
+        return nd.cond(x.sum() > 0, lambda: x[1:], lambda: -x).sum()
+
+    graph = nd.compile(nd.grad(loss)).graph(nd.ones((3, 2)))
+    assert graph.infer_shape() == ({"x": (3, 2)}, [(3, 2)])
+
+
 def test_knowledge_crosses_nested_functions_both_ways():
     data, state, w, p = symbols("data state w p")
 
