@@ -16,18 +16,21 @@ import numpy as np
 from ndflow._convert import NUMBER_TYPES, Handle, device_of, to_value
 from ndflow._graph import Graph
 from ndflow._names import Names
-from ndflow._ndarray import wrap
+from ndflow._ndarray import NDArray, wrap
 from ndflow._trees import leaves, rebuild, structure
 from ndflow.engine._site import user_site
 from ndflow.ops import capture, dispatch
+from ndflow.ops.capture import Placeholder
 from ndflow.ops.control.binding import Signature
 from ndflow.ops.control.compiled import CapturedFunction
 from ndflow.ops.values import Kind, Value
+from ndflow.ops.view import View
 from ndflow.storage.device import Device, choose_device
 
 _MOST_SIGNATURES = 64
 _ARRAYS = Handle, np.ndarray, np.generic
-_INPUT = object()  # In place of a leaf that is given, or computed, at run time.
+_INPUT = object()  # In place of an argument that is given at run time.
+_INSTEAD = "that would happen only at capture, so return the new array, or write `x[...] = new`"
 
 
 def compile(fn: Callable[..., Any]) -> Compiled:
@@ -46,15 +49,14 @@ class _Arguments:
 
     def __init__(self, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         self.tree = positional, named
-        items = leaves(self.tree, "")
-        self.device = device_of(items.values())
-        self.values: list[Value] = []
-        self.statics: list[Any] = []
-        for item in items.values():
-            is_input = isinstance(item, _ARRAYS) or type(item) in (float, complex)
-            self.statics.append(_INPUT if is_input else item)
-            if is_input:
-                self.values.append(_to_input(item, self.device))
+        items = leaves(self.tree, "").values()
+        self.device = device_of(items)
+        self.statics = [_INPUT if _is_input(item) else item for item in items]
+        self.inputs = list(filter(_is_input, items))
+        # An optimiser's step reads `x.grad`, so those follow the inputs.
+        self.attached = tuple(i for i, x in enumerate(self.inputs) if _grad_of(x) is not None)
+        gradients = (self.inputs[position].grad for position in self.attached)
+        self.values = [_to_input(item, self.device) for item in (*self.inputs, *gradients)]
 
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(Signature(value.type, value.kind) for value in self.values)
@@ -67,12 +69,33 @@ class _Arguments:
                     f"compile: an argument of type {kind.__name__} is neither an array nor "
                     "hashable; pass its arrays in a list, a tuple or a dict"
                 )
-        return structure(self.tree), statics, self.signatures(), self.device, choose_device(None)
+        devices = self.device, choose_device(None)
+        return structure(self.tree), statics, self.signatures(), self.attached, devices
+
+    def stand_ins(self, parameters: Sequence[Value]) -> tuple[list[NDArray], Any]:
+        """Return the placeholders for the inputs, and the arguments with those in their place."""
+        arrays, count = list(map(wrap, parameters)), len(self.inputs)
+        for position, gradient in zip(self.attached, arrays[count:], strict=True):
+            arrays[position]._grad = gradient
+        given = iter(arrays)
+        items = (next(given) if item is _INPUT else item for item in self.statics)
+        return arrays[:count], rebuild(self.tree, items)
+
+
+class _Result:
+    """In place of an array among the results. If it is an argument itself, that one's position."""
+
+    def __init__(self, argument: int | None) -> None:
+        self.argument = argument
+
+    def choose(self, computed: Value, arguments: _Arguments) -> NDArray:
+        given = None if self.argument is None else arguments.inputs[self.argument]
+        return given if isinstance(given, NDArray) else wrap(computed)
 
 
 class _Entry(NamedTuple):
     function: CapturedFunction
-    model: Any  # the result, with `_INPUT` for each array
+    model: Any  # the result, with a `_Result` for each array
     names: Names
 
 
@@ -82,16 +105,22 @@ class Compiled:
     def __init__(self, fn: Callable[..., Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._slot: Any = functools.lru_cache(_MOST_SIGNATURES)(lambda key: [None])
+        # For each key, the entries by whether a recording is on.
+        self._entries: Any = functools.lru_cache(_MOST_SIGNATURES)(lambda key: {})
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if dispatch.is_capturing():  # It becomes part of the function around it.
             return self._fn(*positional, **named)
         arguments = _Arguments(positional, named)
         if capture.current(arguments.values) is None:
-            entry, views = self._entry(arguments), dispatch.as_views(arguments.values)
-            if entry.function.suits(views):
-                return _fill(entry.model, entry.function(views))
+            function, model, _ = self._entry(arguments)
+            if function.suits(views := dispatch.as_views(arguments.values)):
+                computed = iter(function(views))
+                items = [
+                    item.choose(next(computed), arguments) if type(item) is _Result else item
+                    for item in leaves(model, "").values()
+                ]
+                return rebuild(model, iter(items))
         return self._fn(*positional, **named)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -100,47 +129,84 @@ class Compiled:
     def graph(self, /, *positional: Any, **named: Any) -> Graph:
         """Return the graph for these arguments, without running it.
 
-        Its inputs are named after the parameters, as in `x` and `weights['bias']`.
+        Its inputs are named after the parameters, as in `x`, `weights['bias']` and `x.grad`.
         """
         capture.refuse("compiled.graph", "call it outside")
-        function = self._entry(_Arguments(positional, named)).function
+        arguments = _Arguments(positional, named)
         labels = _labels(self._fn, len(positional))
         trees = *zip(labels, positional, strict=True), *named.items()
         items = {path: leaf for name, tree in trees for path, leaf in leaves(tree, name).items()}
-        statics = _Arguments(positional, named).statics
-        inputs = [path for path, item in zip(items, statics, strict=True) if item is _INPUT]
-        return Graph._of(function.program(inputs))
+        inputs = [path for path, item in items.items() if _is_input(item)]
+        gradients = [f"{inputs[position]}.grad" for position in arguments.attached]
+        return Graph._of(self._entry(arguments).function.program(inputs, gradients))
 
     def _entry(self, arguments: _Arguments) -> _Entry:
-        key = arguments.key()
-        entry: _Entry | None = self._slot(key)[0]
-        if entry is not None and entry.names.have_changed():
-            self._slot.cache_clear()  # The others would only keep the old arrays alive.
+        key, is_taped = arguments.key(), capture.taping.get() is not None
+        entry: _Entry | None = self._entries(key).get(is_taped)
+        if entry is not None and any(entry.names.changes()):
+            self._entries.cache_clear()  # The others would only keep the old arrays alive.
             entry = None
         if entry is None:
-            entry = self._slot(key)[0] = self._capture(arguments)
+            entry = _capture(self._fn, arguments)
+            modes = [is_taped] if entry.function.asks_if_taped else [False, True]
+            self._entries(key).update(dict.fromkeys(modes, entry))
         return entry
 
-    def _capture(self, arguments: _Arguments) -> _Entry:
-        model: Any = None
 
-        def flat(parameters: Sequence[Value]) -> list[Value]:
-            nonlocal model
-            positional, named = _fill(rebuild(arguments.tree, iter(arguments.statics)), parameters)
-            returned = self._fn(*positional, **named)
-            items = leaves(returned, "result")
-            for name, item in items.items():
-                if not isinstance(item, (*_ARRAYS, *NUMBER_TYPES, str)):
-                    raise TypeError(
-                        f"compile: {name} must be an array, a number or a string, or lists, tuples "
-                        f"and dicts of them, got {type(item).__name__}"
-                    )
-            marks = (_INPUT if isinstance(item, _ARRAYS) else item for item in items.values())
-            model = rebuild(returned, marks)
-            return [to_value(x, arguments.device) for x in items.values() if isinstance(x, _ARRAYS)]
+def _capture(fn: Callable[..., Any], arguments: _Arguments) -> _Entry:
+    model: Any = None
 
+    def flat(parameters: Sequence[Value]) -> list[Value]:
+        nonlocal model
+        inputs, tree = arguments.stand_ins(parameters)
+        given = leaves(tree, "")
+        returned = fn(*tree[0], **tree[1])
+        if _identities(leaves(tree, "")) != _identities(given):
+            raise TypeError(
+                f"compile: the function changes a list or dict of arguments; {_INSTEAD}"
+            )
+        items = leaves(returned, "result")
+        for name, item in items.items():
+            if not isinstance(item, (*_ARRAYS, *NUMBER_TYPES, str)):
+                raise TypeError(
+                    f"compile: {name} must be an array, a number or a string, or lists, tuples "
+                    f"and dicts of them, got {type(item).__name__}"
+                )
+        positions = {id(array): position for position, array in enumerate(inputs)}
+        marks = (
+            _Result(positions.get(id(x))) if isinstance(x, _ARRAYS) else x for x in items.values()
+        )
+        model = rebuild(returned, marks)
+        return [to_value(x, arguments.device) for x in items.values() if isinstance(x, _ARRAYS)]
+
+    roots = fn, *arguments.statics
+    before = Names(roots)
+    try:
         function = CapturedFunction(flat, arguments.signatures(), user_site(), arguments.device)
-        return _Entry(function, model, Names(self._fn))
+    finally:
+        lost = [(name, old) for name, old in before.changes() if _holds_array(old, View)]
+        lost = [(name, old) for name, old in lost if _holds_array(name.read(), Placeholder)]
+        for name, old in lost:
+            name.write(old)
+    if lost:
+        raise TypeError(f"compile: the function rebinds `{lost[0][0].text}`; {_INSTEAD}")
+    return _Entry(function, model, Names(roots))
+
+
+def _identities(items: dict[str, Any]) -> dict[str, int]:
+    return {path: id(item) for path, item in items.items()}
+
+
+def _holds_array(tree: Any, kind: type[Value]) -> bool:
+    return any(isinstance(x, Handle) and type(x._value) is kind for x in leaves(tree, "").values())
+
+
+def _is_input(item: Any) -> bool:
+    return isinstance(item, _ARRAYS) or type(item) in (float, complex)
+
+
+def _grad_of(item: Any) -> NDArray | None:
+    return item.grad if isinstance(item, NDArray) else None
 
 
 def _to_input(item: Any, device: Device) -> Value:
@@ -151,11 +217,6 @@ def _to_input(item: Any, device: Device) -> Value:
         return value
     # A write to the copy of a NumPy array would be lost.
     return value.with_kind(Kind.SCALAR if isinstance(item, np.generic) else Kind.READ_ONLY)
-
-
-def _fill(model: Any, values: Sequence[Value]) -> Any:
-    arrays = map(wrap, values)
-    return rebuild(model, (next(arrays) if x is _INPUT else x for x in leaves(model, "").values()))
 
 
 def _labels(fn: Callable[..., Any], count: int) -> list[str]:

@@ -23,7 +23,7 @@ from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.ops.view import constant
 from ndflow.storage.device import Device
 
-_ARRAYS = (Handle, np.ndarray, np.generic, *NUMBER_TYPES)
+_NUMERIC = (Handle, np.ndarray, np.generic, *NUMBER_TYPES)
 
 
 def grad(
@@ -62,14 +62,15 @@ def value_and_grad(
         device = device_of([*items.values(), *arguments])
         start = next(ages)
         inputs = [_input(name, item, device) for name, item in items.items()]
-        sources = list(map(watch, inputs))
         followed, arrays = list(arguments), map(wrap, inputs)
         for position in positions:
             followed[position] = rebuild(arguments[position], arrays)
-        with tape.recording(True):
-            returned = f(*followed, **named)
-            result = _result(returned, has_aux, device)
-        totals = _pull(result, sources, start)
+        with tape.temporary() as recorder:
+            with tape.recording(recorder):
+                sources = list(map(watch, inputs))
+                returned = f(*followed, **named)
+                result = _result(returned, has_aux, device)
+            totals = _pull(result, sources, start)
         gradients = map(_gradient, totals, inputs)
         nested = tuple(rebuild(arguments[position], gradients) for position in positions)
         value = _leave(wrap(result))
@@ -93,7 +94,7 @@ def _positions(numbers: Sequence[int], count: int) -> list[int]:
 
 def _input(name: str, item: Any, device: Device) -> Value:
     """Return a copy, so that other uses of the same array are not counted."""
-    if not isinstance(item, _ARRAYS):
+    if not isinstance(item, _NUMERIC):
         raise TypeError(f"grad: {name} must be an array or a float, got {type(item).__name__}")
     value = to_value(item, device)
     if capture.is_symbol(value):
@@ -107,7 +108,7 @@ def _result(returned: Any, has_aux: bool, device: Device) -> Value:
     if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
         raise TypeError("grad: with has_aux, the function must return a pair (result, extra)")
     result = returned[0] if has_aux else returned
-    if not isinstance(result, _ARRAYS):
+    if not isinstance(result, _NUMERIC):
         raise TypeError(
             f"grad: the function must return a scalar, got {type(result).__name__}; "
             "to return more, pass has_aux=True"

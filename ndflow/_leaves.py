@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from ndflow._convert import ArrayLike, Handle, upload
+from ndflow._convert import ArrayLike, DTypeLike, Handle, upload
 from ndflow._waiting import Waiting
 from ndflow.ops import capture, dispatch
+from ndflow.ops.autograd import tape
 from ndflow.ops.autograd.backward import Pass, behind
 from ndflow.ops.autograd.history import Leaf, Node, Source, history_of, origin_of, use_of
 from ndflow.ops.autograd.totals import bind, follow, stored_as, wrap
@@ -16,6 +18,9 @@ from ndflow.ops.gradients import nd
 from ndflow.ops.inference import DENSE, SPARSE
 from ndflow.ops.shapes import broadcasts_to, is_fixed
 from ndflow.ops.values import Kind, Value
+from ndflow.ops.view import View
+from ndflow.storage.layout import Layout
+from ndflow.storage.pool import Buffer
 
 USE_GRAD = "differentiate there with nd.grad or nd.value_and_grad"
 _REQUESTS = "write", "add", "null"
@@ -25,7 +30,7 @@ class Differentiable(Waiting):
     __slots__ = ("_grad",)
 
     # What `grad` gives. Its value's maker is the `Leaf`, which so lives as long as either array.
-    _grad: Self | None
+    _grad: Any
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
         """Give this array a `grad`, of zeros, which `backward` will write to or add to.
@@ -33,23 +38,22 @@ class Differentiable(Waiting):
         With "null" it has none. Its storage type is this array's, unless `stype` is given.
         """
         capture.refuse("attach_grad", USE_GRAD)
-        value: Value = dispatch.as_views([self._value])[0]
+        (value,) = dispatch.as_views([self._value])
         if grad_req not in _REQUESTS:
             raise ValueError(f"attach_grad: grad_req must be one of {_REQUESTS}, got {grad_req!r}")
         check_real("attach_grad: the array", value)
-        with capture.taped(None):
-            gradient = None if grad_req == "null" else _zeros_like(value, stype or value.stype)
-            if value.is_detached or value.kind is Kind.READ_ONLY:
-                # Gradients belong to memory, and this array must not share the original's.
-                value = self._value = dispatch.copy(value).with_kind(value.kind)
-        if self.grad is not None:
-            _leaf_of(self.grad).is_wanted = False
-        self._grad = None
-        if gradient is not None:
+        earlier, handle = self.grad, None
+        if grad_req != "null":
+            with capture.taped(None):
+                gradient = _zeros_like(value, stype or value.stype)
+            self._value = value = _attachable(value)
             leaf = Leaf(value, gradient, adds=grad_req == "add")
-            history_of(value).attach(capture.whole(capture.base_of(value)), leaf)
-            handle: Any = self._wrap(gradient.clone())
-            handle._value.maker, self._grad = leaf, handle
+            history_of(value).attach(capture.whole(value.chunk), leaf)
+            handle = self._wrap(gradient.clone())
+            handle._value.maker = leaf
+        self._grad = handle
+        if earlier is not None:  # Only now, so that what has been recorded leads to the new one.
+            _leaf_of(earlier).is_wanted = False
 
     @property
     def grad(self) -> Self | None:
@@ -65,6 +69,16 @@ class Differentiable(Waiting):
             raise TypeError('grad cannot be None; assign 0, or call attach_grad("null")')
         if value is not gradient:  # as it is at the end of `x.grad *= 2`
             gradient[...] = value
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Buffer:
+        host, recorder = super().__array__(dtype, copy), capture.taping.get()
+        if recorder and recorder.needs_gradients([self._value]):
+            message = (
+                "NumPy was given an array that needs a gradient, and none flows through NumPy; "
+                "use ndflow's functions, or detach() or asnumpy() if a constant is meant"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return host
 
     def detach(self) -> Self:
         """Return a view of the same memory, through which no gradient flows."""
@@ -98,11 +112,23 @@ def backward(heads: Sequence[Handle], out_grads: Sequence[ArrayLike], retain_gra
         )
     with capture.taped(None):
         seeds = [_seed(*pair) for pair in zip(values, out_grads, strict=True)]
-        walk = Pass(behind(origins, touching=True), _has_leaves)
+        nodes = behind(origins, touching=True)
+        walk = Pass(nodes, _has_leaves)
+        leaves = _leaves_read(walk, [Node("backward", ("", 0), values, flows=False), *nodes])
         for value, seed in zip(values, seeds, strict=True):
             walk.add(use_of(value), seed)
         walk.run(release=not retain_graph)
-        _store(walk)
+        _store(walk, leaves)
+
+
+def _attachable(value: View) -> View:
+    """Gradients belong to memory, so a value that must not share the original's is copied."""
+    # A parameter is an array, not a scalar, so that `-=` changes it in place.
+    kind = Kind.WRITABLE if value.kind is Kind.SCALAR and not origin_of(value) else value.kind
+    if kind is value.kind is not Kind.READ_ONLY and not value.is_detached:
+        return value
+    with tape.recording(capture.taping.get() or tape.Tape()):
+        return dispatch.as_views([dispatch.copy(value)])[0].with_kind(kind)
 
 
 def _has_leaves(node: Node) -> bool:
@@ -140,13 +166,26 @@ def _seed(head: Value, out_grad: ArrayLike) -> Value:
     return value
 
 
-def _store(walk: Pass) -> None:
+def _leaves_read(walk: Pass, readers: Sequence[Node]) -> dict[Node, list[Leaf]]:
+    """Return each goal's leaves, but for the views that lie apart from all that was read."""
+    windows: dict[Node, set[Layout | None]] = {source: set() for source in walk.goals}
+    for reader in readers:
+        for node, window in reader.reads:
+            if node in windows:
+                windows[node].add(window)
+    return {
+        source: [leaf for leaf in source.leaves if leaf.may_overlap(found)]
+        for source, found in windows.items()
+        if isinstance(source, Source)
+    }
+
+
+def _store(walk: Pass, leaves: Mapping[Node, Sequence[Leaf]]) -> None:
     """Apply "write" and "add". An array that was written between its uses has several sources."""
     parts: dict[Leaf, list[Value]] = {}
-    for source in walk.goals:
-        assert isinstance(source, Source)
+    for source, reached in leaves.items():
         total = walk.collected(source)
-        for leaf in source.leaves:
+        for leaf in reached:
             found = parts.setdefault(leaf, [])
             if total:
                 found.append(follow(total.share(), bind(leaf.path, leaf.operands)))

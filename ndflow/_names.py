@@ -3,67 +3,76 @@
 from __future__ import annotations
 
 import dis
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import NamedTuple
 
 _UNBOUND = object()
 _PLAIN = bool, int, float, complex, str
 
 
-class Names:
-    """What they are bound to now. Those of the functions that it names count too, if these are
-    from its own module or from a closure, as is the function that a wrapper calls."""
+class Name(NamedTuple):
+    text: str
+    read: Callable[[], object]
+    write: Callable[[object], None]
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._bindings: list[tuple[Callable[[], object], object]] = []
+
+class Names:
+    """What the names of some functions are bound to now.
+
+    Those of the functions that they name count too, if these are from the same module or from a
+    closure, as is the function that a wrapper calls.
+    """
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self._bindings: list[tuple[Name, object]] = []
         seen: set[FunctionType] = set()
-        frontier = [_plain_function(function)]
+        frontier = [function for root in roots for function in _functions_in(root)]
         while frontier:
             current = frontier.pop()
-            if current is None or current in seen:
+            if current in seen:
                 continue
             seen.add(current)
-            for cell in current.__closure__ or ():
-                frontier.append(self._add(functools.partial(_contents, cell)))
-            namespace = current.__globals__
-            if not _is_ours(current):
-                for name in _global_names(current.__code__):
-                    named = self._add(functools.partial(namespace.get, name, _UNBOUND))
-                    if named and (named.__globals__ is namespace or _is_ours(named)):
-                        frontier.append(named)
+            code, namespace = current.__code__, current.__globals__
+            for text, cell in zip(code.co_freevars, current.__closure__ or (), strict=True):
+                write = partial(setattr, cell, "cell_contents")
+                frontier += self._add(Name(text, partial(_contents, cell), write))
+            for text in () if _is_ours(current) else _global_names(code):
+                read = partial(namespace.get, text, _UNBOUND)
+                named = self._add(Name(text, read, partial(namespace.__setitem__, text)))
+                frontier += [x for x in named if x.__globals__ is namespace or _is_ours(x)]
 
-    def have_changed(self) -> bool:
-        for read, before in self._bindings:
-            now = read()
+    def changes(self) -> Iterator[tuple[Name, object]]:
+        """Yield each name that has been rebound, with what it was bound to."""
+        for name, before in self._bindings:
+            now = name.read()
             if now is not before and not (type(now) in _PLAIN and repr(now) == repr(before)):
-                return True
-        return False
+                yield name, before
 
-    def _add(self, read: Callable[[], object]) -> FunctionType | None:
-        value = read()
-        self._bindings.append((read, value))
-        return _plain_function(value)
+    def _add(self, name: Name) -> list[FunctionType]:
+        value = name.read()
+        self._bindings.append((name, value))
+        return list(_functions_in(value))
 
 
 def _is_ours(function: FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith("ndflow.")
 
 
-def _plain_function(value: object) -> FunctionType | None:
-    while not isinstance(value, FunctionType):
-        if isinstance(value, MethodType):
-            value = value.__func__
-        elif isinstance(value, functools.partial):
-            value = value.func
-        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
-            value = vars(value)["__wrapped__"]
-        elif callable(value) and isinstance(type(value).__call__, FunctionType):
-            value = type(value).__call__
-        else:
-            return None
-    return value
+def _functions_in(value: object) -> Iterator[FunctionType]:
+    """Yield the plain functions that a callable is made of."""
+    if isinstance(value, FunctionType):
+        yield value
+    elif isinstance(value, MethodType):
+        yield from _functions_in(value.__func__)
+    elif isinstance(value, partial):
+        for part in value.func, *value.args, *value.keywords.values():
+            yield from _functions_in(part)
+    elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        yield from _functions_in(vars(value)["__wrapped__"])
+    elif callable(value) and isinstance(type(value).__call__, FunctionType):
+        yield from _functions_in(type(value).__call__)
 
 
 def _contents(cell: CellType) -> object:

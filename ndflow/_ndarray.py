@@ -292,4 +292,4 @@ def apply_elementwise(
 
 
 def _on_host(item: Any) -> Any:
-    return item.asnumpy() if isinstance(item, NDArray) else item
+    return np.asarray(item) if isinstance(item, NDArray) else item

@@ -226,7 +226,8 @@ class Waiting(Operators):
             raise capture.escaped()
         raise TypeError(
             f"{purpose} needs a value, but in a graph or a captured function this array is a "
-            "placeholder; branch with nd.cond or nd.where, loop with nd.while_loop or nd.foreach, "
+            "placeholder, as is a compiled function's float argument; "
+            "branch with nd.cond or nd.where, loop with nd.while_loop or nd.foreach, "
             "combine conditions with &, | and ~, and convert host data with nd.array to index it"
         )
 

@@ -17,17 +17,18 @@ __all__ = ["backward", "is_recording", "pause", "record"]
 def record() -> AbstractContextManager[None]:
     """Record the calls in a `with` block, in this thread or task alone, for `backward`."""
     capture.refuse("autograd.record", _leaves.USE_GRAD)
-    return tape.recording(True)
+    return tape.recording(tape.Tape())
 
 
 def pause() -> AbstractContextManager[None]:
     """Treat what is computed in a `with` block as constant."""
-    return tape.recording(False)
+    return tape.recording(None)
 
 
 def is_recording() -> bool:
     """Tell whether calls are being recorded, by `record` or by `ndflow.grad`."""
-    return capture.taping.get() is not None
+    function = capture.active.get()
+    return capture.taping.get() is not None or (function is not None and function.ask_if_taped())
 
 
 def backward(

@@ -1,6 +1,6 @@
 """Functions for neural networks.
 
-They are made of public ops, so they fuse and can be differentiated. Large inputs overflow neither
+They are made of public ops, so they can be differentiated. Large inputs overflow neither
 them nor their gradients. Except in `relu`, integers and bools become float64.
 """
 
@@ -39,7 +39,8 @@ def relu(x: ArrayLike) -> NDArray:
 
 def gelu(x: ArrayLike) -> NDArray:
     """Return the tanh form of GELU: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))."""
-    x = maximum(_floats("gelu", x), -_SATURATED)
+    x = _floats("gelu", x)
+    x = where(x < -_SATURATED, -_SATURATED, x)  # Not `maximum`, whose gradient hides a NaN.
     bounded = minimum(x, _SATURATED)
     return asarray(x * sigmoid(math.sqrt(8 / math.pi) * bounded * (1 + 0.044715 * bounded**2)))
 
@@ -64,15 +65,24 @@ def layer_norm(
     axis: int = -1,
     eps: float = 1e-5,
 ) -> NDArray:
-    """Return (x - mean) / sqrt(variance + eps) along `axis`, times `weight`, plus `bias`."""
+    """Return (x - mean) / sqrt(variance + eps) along `axis`, times `weight`, plus `bias`.
+
+    If they are vectors, those two lie along `axis` too.
+    """
     x = _floats("layer_norm", x)
     centred = x - x.mean(as_integer(axis, "layer_norm: axis"), keepdims=True)
     # The result does not depend on this unit, in which no square overflows.
     unit = maximum(_greatest(abs(centred.detach()), axis), 1)
     scaled = centred / unit
     result = scaled / sqrt((scaled**2).mean(axis, keepdims=True) + eps / unit / unit)
-    result = result if weight is None else result * weight
-    return asarray(result if bias is None else result + bias)
+    result = result if weight is None else result * _along(weight, axis, result)
+    return asarray(result if bias is None else result + _along(bias, axis, result))
+
+
+def _along(given: ArrayLike, axis: int, x: NDArray) -> ArrayLike:
+    if axis == -1 or isinstance(given, int | float) or (array := asarray(given)).ndim != 1:
+        return given
+    return array[(..., *[None] * (x.ndim - 1 - axis % x.ndim))]
 
 
 def _reals(name: str, x: ArrayLike) -> NDArray:

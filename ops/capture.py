@@ -170,6 +170,8 @@ class Capture:
         self.site = site
         self.parent = active.get()
         self.is_paused: bool = self.parent is not None and self.parent.is_paused  # by autograd
+        self._is_taped = taping.get() is not None  # as a whole
+        self.asks_if_taped = False
         self._is_symbolic = symbolic
         self.parameters: list[Placeholder] = []
         self.results: list[Placeholder] = []
@@ -191,6 +193,13 @@ class Capture:
         finally:
             self._open = False
             active.reset(token)
+
+    def ask_if_taped(self) -> bool:
+        """Tell whether a call here will be recorded, and note that the function depends on it."""
+        if self.is_paused:
+            return False
+        self.asks_if_taped = True
+        return self._is_taped or (self.parent is not None and self.parent.ask_if_taped())
 
     def add_parameter(self, type: Type, kind: Kind) -> None:
         cell = Cell(self, type, self._builder.add_slot(type))

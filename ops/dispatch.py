@@ -91,13 +91,14 @@ def apply_into(
     check_writable(target)
     tape = _tape()
     if tape and tape.follows([target, *inputs]):
+        tape.check_write(op.name, [target])
         inputs = tape.shield(op, inputs, target)
     elif capture.current([target, *inputs, *late]) is None:
         common_device(op.name, [target, *inputs])
         first, *views = as_views([target, *inputs, *late])
         if first.chunk.history:
             plan_for(assignment, [first, View.new(result)], device)
-            announce_write(first, op.name)
+            announce_write(first, op.name, is_whole=all(x.chunk is not first.chunk for x in views))
         eager.compute_into(call, views, device, assignment, first)
         return target
     start_write(assignment, target, start(call, [*inputs, *late], device))
@@ -198,8 +199,9 @@ def check_writable(target: Value) -> None:
     if target.kind is Kind.READ_ONLY:
         raise ValueError(
             "assignment destination is read-only, as are broadcasts, slices of foreach's data, "
-            "views of sparse arrays, NumPy arrays passed to a compiled function, and x[i] while "
-            "the rank of x is unknown (x[i, ...] is not); write to a copy() of it"
+            "views of sparse arrays, NumPy arrays passed to a compiled function, the arguments of "
+            "an op's gradient, and x[i] while the rank of x is unknown (x[i, ...] is not); write "
+            "to a copy() of it"
         )
     if target.kind is not Kind.WRITABLE:
         raise TypeError(

@@ -57,6 +57,12 @@ def as_function(graph: Graph, closures: Sequence[Value], results: int) -> Functi
     return lambda parameters: evaluate(graph, [*parameters, *closures])[:results]
 
 
+def view_of(base: Value, steps: Sequence[Step], operands: Sequence[Value]) -> Value:
+    for step, late in with_operands(steps, operands):
+        base = _view(step.call, base, late)
+    return base
+
+
 def redrawn(graph: Graph) -> Graph:
     """Return the graph with new keys for its random ops, as another call of its function takes."""
     if not graph.is_random:
@@ -111,8 +117,7 @@ def _update(base: Value, others: list[Value], *, steps: Any, write: Call) -> Non
     if base.stype in SPARSE and _assigns_part(steps, write):  # It has no views to write through.
         write, rest = steps[0].call._replace(op=SCATTER), others[:late]
     else:
-        for step, operands in with_operands(steps, others):
-            target = _view(step.call, target, operands)
+        target = view_of(target, steps, others)
     if name := write.attributes.get("of"):
         dispatch.check_cast(name, value.dtype, target.dtype)
     value = dispatch.as_dtype(write.op.name, value, target.dtype, target.device)

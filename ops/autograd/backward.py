@@ -18,8 +18,7 @@ def behind(heads: Iterable[Node], *, touching: bool = False, since: int = -1) ->
     frontier = list(found)
     while frontier:
         node = frontier.pop()
-        earlier = [use.node for use in node.uses if use]
-        for other in (*earlier, *node.touched) if touching else earlier:
+        for other, *_ in node.reads if touching else filter(None, node.uses):
             if other.age >= since and other not in found:
                 found.add(other)
                 frontier.append(other)

@@ -16,15 +16,18 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from ndflow.engine._regions import overlap
 from ndflow.engine._site import Site, describe, user_site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.autograd.shapes import BLANK, DESCRIBE, MOST_AXES
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Step, Type, Value
 from ndflow.ops.view import View
+from ndflow.storage.layout import Layout
 
 if TYPE_CHECKING:
     from ndflow.ops.autograd.backward import Pass
@@ -34,6 +37,8 @@ if TYPE_CHECKING:
 Restore: TypeAlias = Callable[["Saved"], Value]
 
 ages = itertools.count()
+# A graph's calls are being made again on a tape, and so count as captured code.
+replaying = ContextVar("ndflow.replaying", default=False)
 
 
 def is_inexact(value: Value | Type) -> bool:
@@ -60,10 +65,7 @@ class Saved:
         value = self.value
         if value is None:
             return
-        tape = capture.taping.get()
-        is_eager = isinstance(value, View) and not (
-            dispatch.is_capturing() or (tape and tape.copies)
-        )
+        is_eager = isinstance(value, View) and not (dispatch.is_capturing() or replaying.get())
         if is_eager and capture.may_overlap(*dispatch.as_views([value, target])):
             self.value, self._writer = None, writer
         else:
@@ -125,8 +127,8 @@ class Use(NamedTuple):
 class Node:
     """One recorded call.
 
-    `uses` has an entry for each input that a gradient can flow to. `touched` has the nodes behind
-    its other inputs, whose leaves are given zeros.
+    `uses` has an entry for each input that a gradient can flow to. `reads` has the node and the
+    window of every followed input, since a leaf that is only read gets zeros.
     """
 
     is_constant: bool
@@ -137,15 +139,13 @@ class Node:
     ) -> None:
         self.label = name, site
         self.uses: list[Use | None] = []
-        self.touched: list[Node] = []
+        self.reads: list[tuple[Node, Layout | None]] = []
         for value in inputs:
             node = origin_of(value)
-            if node and flows and not node.is_constant and is_inexact(value):
-                self.uses.append(use_of(value))
-                continue
-            self.uses.append(None)
+            self.uses.append(use_of(value) if node and flows else None)
             if node:
-                self.touched.append(node)
+                self.reads.append((node, value.layout))
+        self.tape = capture.taping.get()
         self.is_constant = not any(self.uses)
         self.age = next(ages)
 
@@ -160,24 +160,25 @@ class Node:
 
     def release(self) -> None:
         """Let go of all that it has saved, and of the nodes behind it."""
-        self.__dict__ = {
-            "label": self.label,
-            "age": self.age,
-            "is_constant": self.is_constant,
-            "is_spent": True,
-            "uses": [],
-            "touched": [],
-        }
+        for name in vars(self).keys() - {
+            "age",
+            "is_constant",
+            "label",
+            "tape",
+        }:  # A subclass's too.
+            delattr(self, name)
+        self.uses, self.reads, self.is_spent = [], [], True
 
     def refusal(self) -> RuntimeError:
         return RuntimeError(
             f"an earlier backward pass has used up the recording of {describe(*self.label)}\n"
-            "Give that pass retain_graph=True, or use detach() where a new recording begins."
+            "Give that pass retain_graph=True, or use detach() where a new recording begins. To "
+            "reuse a buffer, first overwrite the whole of it."
         )
 
 
 class Unrecorded(Node):
-    """A write, off the tape, to part of a recorded array."""
+    """A write, off the tape, after which a recorded array may still depend on what it was."""
 
     is_spent = True
 
@@ -195,11 +196,19 @@ class Unrecorded(Node):
 class Leaf:
     """A request for the gradient of a view of some base, to be stored in `gradient`."""
 
-    def __init__(self, array: Value, gradient: Value, *, adds: bool) -> None:
+    def __init__(self, array: View, gradient: Value, *, adds: bool) -> None:
+        self._window, self._box, self._extents = array.layout, array.box, array.chunk.shape
         self.path, self.operands = capture.path_of(array), array.operands
         self.gradient = gradient
         self.adds = adds
         self.is_wanted = True
+
+    def may_overlap(self, windows: Collection[Layout | None]) -> bool:
+        """Tell whether the view may share an element with any of these windows on its base."""
+        if self._box is None or None in windows or self._window in windows:
+            return True
+        boxes = (window.bounds(self._extents) for window in windows if window)
+        return any(box is None or overlap(box, self._box) for box in boxes)
 
 
 class Source(Node):
@@ -211,6 +220,8 @@ class Source(Node):
             self.release()
         self.is_constant = False
         self.requests = leaves  # None if it is the goal of `grad`, or the input of a subgraph
+        if leaves is not None:
+            self.tape = None  # It outlives the recording that first reads it.
 
     @property
     def leaves(self) -> list[Leaf]:
@@ -225,7 +236,7 @@ class Source(Node):
         backward.add(use, totals[0].share())
 
     def release(self) -> None:
-        self.uses, self.touched = [], []
+        self.uses, self.reads = [], []
 
 
 class History:
@@ -238,9 +249,14 @@ class History:
         self.outline: Outline | None = None
 
     def origin(self) -> tuple[Node, int] | None:
-        """Return the node, and which of its results, that the contents are."""
+        """Return the node, and which of its results, that the contents are.
+
+        An attached array that has none gets a new source.
+        """
         link, index = self._made or (None, 0)
         node = link() if isinstance(link, weakref.ref) else link
+        if node and node.tape and node.tape.is_closed:
+            node = self._made = None
         if self._requests and (node is None or node.is_spent or node.is_constant):
             node, index = Source((), self._requests), 0
             self._made = node, index
@@ -260,6 +276,9 @@ class History:
             self.set_origin(Source([base], [request]))
         self._requests = [*map(weakref.ref, _wanted(self._requests)), request]
 
+    def is_attached(self, window: Layout | None) -> bool:
+        return any(leaf.may_overlap([window]) for leaf in _wanted(self._requests))
+
     def guard(self, saved: Saved) -> None:
         self._saved[weakref.ref(saved, self._saved.pop)] = None
 
@@ -270,7 +289,8 @@ class History:
             if saved:
                 saved.protect(target, (name, site))
         requests.clear()
-        origin = None if self._requests or (is_whole and target.is_whole()) else self.origin()
+        replaces = is_whole and target.is_whole() and not target.is_detached
+        origin = None if self._requests or replaces else self.origin()
         self._made = (Unrecorded(name, site), 0) if origin and not origin[0].is_constant else None
 
 

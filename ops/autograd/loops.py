@@ -87,7 +87,11 @@ class LoopNode(ControlNode):
                 value = stored_as(value, DENSE)._value
             return body.emit(value) if is_fixed(value.shape) else self._flatten(body, value)
 
-        self._places = body.place_residuals(place)
+        graph = binding.graphs[-1]
+        unchanged = [i for i in variables if graph.outputs[self._carried[i]] == graph.inputs[i]]
+        # Copies, since the caller may write to an initial value. Scalars are stacked instead.
+        constants = {i: dispatch.copy(operands[i]) for i in unchanged if operands[i].shape}
+        self._places = body.place_residuals(place, constants)
         self._slices = list(dict.fromkeys(p for p in self._places.values() if type(p) is _Slice))
         self.kept = [Saved(operands[place.position], self.label) for place in self._slices]
         if not (body.extras or self.kept):  # Something must count the steps.

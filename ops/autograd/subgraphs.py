@@ -6,7 +6,7 @@ become extra results, and the backward function is given them in place of what w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,7 +15,7 @@ from ndflow.ops.autograd.backward import Pass, behind
 from ndflow.ops.autograd.history import Node, Restore, Saved, Use, is_inexact, use_of, watch
 from ndflow.ops.capture import Capture, Placeholder
 from ndflow.ops.control.binding import Binding
-from ndflow.ops.evaluation import evaluate
+from ndflow.ops.evaluation import evaluate, view_of
 from ndflow.ops.graph import Graph
 from ndflow.ops.values import Value
 
@@ -89,8 +89,20 @@ class Recapture:
         self.taped.extras.append(use_of(value))
         return len(self.extras) - 1
 
-    def place_residuals(self, place: Callable[[Value], Place]) -> dict[Saved, Place]:
-        """Call `place` once for each residual that changes, which may `emit` and save more."""
+    def place_residuals(
+        self, place: Callable[[Value], Place], constants: Mapping[int, Value] = {}
+    ) -> dict[Saved, Place]:
+        """Call `place` once for each residual that changes, which may `emit` and save more.
+
+        `constants` has the outside values of the parameters that are the same at every call.
+        """
+        parameters = self.recording.parameters
+        same = {
+            parameters[position].cell: value
+            for position, value in constants.items()
+            if value.type == parameters[position].type
+            and capture.memory_of(value) not in self._changing
+        }
         places: dict[Saved, Place] = {}
         by_memory: dict[object, Place] = {}
         outside: dict[Saved, Value] = {}
@@ -98,7 +110,9 @@ class Recapture:
             while fresh := [s for s in self._saved() if s not in places and s not in outside]:
                 for saved in fresh:
                     value = saved.get()
-                    if self._is_invariant(value):
+                    if self._is_invariant(value) or (
+                        capture.base_of(value) in same and not value.operands
+                    ):
                         outside[saved] = value
                         continue
                     key = capture.base_of(value), value.layout, id(value.steps), value.is_detached
@@ -106,6 +120,8 @@ class Recapture:
                         by_memory[key] = place(value)
                     places[saved] = by_memory[key]
         for saved, value in outside.items():
+            if isinstance(value, Placeholder) and value.cell in same:
+                value = view_of(same[value.cell], capture.path_of(value), ())
             self._node.invariants[saved] = Saved(value, self._node.label)
         for saved in *places, *outside:
             saved.value = None  # From here on, it is only a name.

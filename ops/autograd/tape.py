@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from ndflow.ops import capture, dispatch
 from ndflow.ops.autograd.branches import BranchNode
 from ndflow.ops.autograd.calls import CallNode, SparseViewNode, WriteNode, kept_by
-from ndflow.ops.autograd.history import history_of, origin_of, set_maker, use_of
+from ndflow.ops.autograd.history import history_of, origin_of, replaying, set_maker, use_of
 from ndflow.ops.autograd.loops import LoopNode
 from ndflow.ops.control.binding import Binding, Signature
 from ndflow.ops.control.kernels import COND
@@ -19,12 +19,24 @@ from ndflow.ops.values import Value
 class Tape:
     """What `dispatch` calls. The nodes are held by the arrays that they made, not here."""
 
-    def __init__(self, *, copies: bool) -> None:
-        self.copies = copies  # a saved value before it is overwritten, instead of losing it
+    is_closed = False  # Its nodes count for nothing any more.
 
-    def replaying(self) -> AbstractContextManager[None]:
-        """While a graph's calls are made again, treat saved values as captured code does."""
-        return capture.taped(_COPYING)
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        token = replaying.set(True)
+        try:
+            yield
+        finally:
+            replaying.reset(token)
+
+    def check_write(self, name: str, targets: Iterable[Value]) -> None:
+        """Refuse what would leave it unclear which value of an array its gradient is by."""
+        for target in targets:
+            if not target.is_detached and history_of(target).is_attached(target.layout):
+                raise RuntimeError(
+                    f"{name}: an array with a gradient attached cannot be written to while "
+                    "recording; write to a copy() of it, or inside `with nd.autograd.pause():`"
+                )
 
     def follows(self, values: Iterable[Value]) -> bool:
         return any(map(origin_of, values))
@@ -47,6 +59,7 @@ class Tape:
             )
         if target.is_detached or not self.follows([target, *inputs]):
             return False
+        self.check_write(call.op.name, [target])
         node, history = WriteNode(call, target, inputs), history_of(target)
         history.overwrite(target, *node.label, is_whole=False)
         history.set_origin(node)
@@ -56,6 +69,7 @@ class Tape:
         self, binding: Binding, call: Call, operands: Sequence[Value], results: Sequence[Signature]
     ) -> Sequence[Value]:
         """Apply a control-flow op, and record it."""
+        self.check_write(call.op.name, binding.regions(written=True))
         node = (BranchNode if call.op is COND else LoopNode)(binding, call, operands)
         return node.apply(binding, call, operands, results)
 
@@ -69,19 +83,26 @@ class Tape:
         ]
 
 
-_TAPE, _COPYING = Tape(copies=False), Tape(copies=True)
-
-
 @contextmanager
-def recording(is_on: bool) -> Iterator[None]:
-    """Turn the tape on or off. A function that is being captured remembers a pause."""
+def recording(tape: Tape | None) -> Iterator[None]:
+    """Use a tape, or none. A function that is being captured remembers a pause."""
     function = capture.active.get()
     was_paused = function is not None and function.is_paused
     try:
         if function is not None:
-            function.is_paused = not is_on
-        with capture.taped(_TAPE if is_on else None):
+            function.is_paused = tape is None
+        with capture.taped(tape):
             yield
     finally:
         if function is not None:
             function.is_paused = was_paused
+
+
+@contextmanager
+def temporary() -> Iterator[Tape]:
+    """Give the tape that is on, or else one whose nodes end with the block."""
+    own = Tape()
+    try:
+        yield capture.taping.get() or own
+    finally:
+        own.is_closed = True

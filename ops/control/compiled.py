@@ -31,6 +31,7 @@ class CapturedFunction:
                 "compile: the function converts an outside array to a Python value, which would "
                 "be frozen at capture; keep it as an array, and branch with nd.cond"
             )
+        self.asks_if_taped = recording.asks_if_taped
         self._graph = binding.graphs[0]
         self._closures = binding.closures
         self._reads, self._writes = binding.regions(written=False), binding.regions(written=True)
@@ -41,9 +42,19 @@ class CapturedFunction:
         written = *self._written, *(len(parameters) + i for i in binding.written_positions)
         self._interface = Interface(0, tuple(x.type for x in recording.results), written)
 
-    def program(self, names: Sequence[str]) -> Program:
-        graph = attrs.evolve(self._graph, outputs=self._graph.outputs[: len(self._kinds)])
-        return Program(graph, tuple(names), tuple(dispatch.as_views(self._closures)))
+    def program(self, names: Sequence[str], optional: Sequence[str]) -> Program:
+        """The `optional` parameters follow the others, and are left out unless they are used."""
+        graph = self._graph
+        outputs = graph.outputs[: len(self._kinds)]
+        used = {*outputs, *(slot for node in graph.nodes for slot in node.inputs)}
+        named = dict(zip(graph.inputs, (*names, *optional), strict=False))
+        unused = {slot for slot in list(named)[len(names) :] if slot not in used}
+        inputs = tuple(slot for slot in graph.inputs if slot not in unused)
+        return Program(
+            attrs.evolve(graph, inputs=inputs, outputs=outputs),
+            tuple(name for slot, name in named.items() if slot not in unused),
+            tuple(dispatch.as_views(self._closures)),
+        )
 
     def suits(self, arguments: Sequence[View]) -> bool:
         """It was captured as if each argument were contiguous, and had memory of its own.

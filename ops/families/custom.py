@@ -23,6 +23,7 @@ from ndflow.ops.inference import (
 )
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import Shape, compatible, is_fixed
+from ndflow.ops.values import Kind
 from ndflow.storage.cuda import is_on_gpu
 from ndflow.storage.pool import Buffer
 
@@ -65,8 +66,11 @@ def _gradient(name: str, function: Callable[..., Any]) -> Gradient:
     """Wrap a user's gradient. Nothing says what it reads, so all is kept."""
 
     def rule(pull: Pull) -> list[Array]:
-        sides = (side[0] if len(side) == 1 else tuple(side) for side in (pull.grads, pull.outputs))
-        results = function(*sides, *pull.inputs, **pull.attributes)
+        *sides, inputs = (
+            tuple(map(_protected, x)) for x in (pull.grads, pull.outputs, pull.inputs)
+        )
+        firsts = (side[0] if len(side) == 1 else side for side in sides)
+        results = function(*firsts, *inputs, **pull.attributes)
         if not isinstance(results, tuple | list) or len(results) != len(pull.inputs):
             raise TypeError(
                 f"the gradient of {name} must return a tuple of {len(pull.inputs)}, with an array "
@@ -80,6 +84,12 @@ def _gradient(name: str, function: Callable[..., Any]) -> Gradient:
         ]
 
     return Gradient(rule, lambda position, inputs, outputs: range(inputs + outputs))
+
+
+def _protected(array: Array) -> Array:
+    """Return an array as read-only, since other gradients share it."""
+    value = array._value
+    return array._wrap(value.with_kind(Kind.READ_ONLY)) if value.kind is Kind.WRITABLE else array
 
 
 def _checked_gradient(what: str, result: Any, like: Array) -> Array:

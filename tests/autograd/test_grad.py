@@ -6,7 +6,7 @@ import pytest
 import ndflow as nd
 from ndflow.autograd import record
 from tests.autograd.test_recording import floats, leaf
-from tests.helpers import assert_same
+from tests.helpers import assert_same, cpu_only, memory_stats
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -73,6 +73,40 @@ def test_a_loop_of_descent_steps_can_be_differentiated():
         return nd.foreach(lambda _, w: (None, w - rate * slope(w)), nd.ones(3), 1.0)[1]
 
     assert_same(nd.value_and_grad(final)(0.25), (0.5**3, -6 * 0.5**2))
+
+
+@cpu_only
+def test_statistics_that_the_function_updates_keep_no_history():
+    running = nd.zeros(10_000)
+
+    def loss(w):
+        h = nd.tanh(w)
+        running[...] = 0.9 * running + 0.1 * h * h
+        return h.sum()
+
+    def in_use_after(calls):
+        for _ in range(calls):
+            nd.grad(loss)(nd.ones(10_000))
+        nd.configure()
+        return memory_stats().in_use
+
+    assert in_use_after(2) >= in_use_after(20)
+    with record():
+        nd.push(lambda buffer: None, reads=[running])
+
+
+@cpu_only
+def test_a_loop_variable_that_never_changes_is_saved_once():
+    def step(i, state, w):
+        return None, (i + 1, nd.tanh(state @ w.T), w)
+
+    w = nd.eye(100)
+    w.attach_grad()
+    before = memory_stats().in_use
+    with record():
+        _, (_, state, _) = nd.while_loop(lambda i, *_: i < 50, step, (0, nd.ones(100), w))
+    state.wait_to_read()
+    assert memory_stats().in_use - before < 10 * 8 * w.size
 
 
 @pytest.mark.parametrize(

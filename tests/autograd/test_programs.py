@@ -89,6 +89,16 @@ def states_that_swap(xp, m, v):
 
 
 @program
+def a_state_that_never_changes(xp, m, v):
+    def body(row, states):
+        h, w = states
+        return xp.sin(w[1] * h), (xp.tanh(w[:3].T @ h + row), w)
+
+    outputs, (h, w) = xp.foreach(body, m, (v, m))
+    return outputs.sum() + (h * w).sum()
+
+
+@program
 def a_state_that_becomes_active_late(xp, m, v):
     states = xp.ones(3), xp.ones(3), xp.ones(3)
     _, (a, _, _) = xp.foreach(lambda x, s: (None, (s[0] * s[1], s[1] + s[2], x * v)), m, states)

@@ -67,6 +67,58 @@ def test_a_view_can_be_a_leaf_and_a_recorded_array_too():
     assert_same([x.grad, tail.grad, y.grad], [floats(6, 6, 6), floats(6, 6), floats(2, 2, 2)])
 
 
+def test_views_of_one_array_have_gradients_apart():
+    flat = nd.arange(4.0)
+    halves = flat[:2], flat[2:]
+    for half in halves:
+        half.attach_grad()
+    for half in halves:
+        with record():
+            y = half * half
+        y.backward()
+    assert_same([half.grad for half in halves], [floats(0, 2), floats(4, 6)])
+
+
+def test_a_recorded_broadcast_can_be_a_leaf_too():
+    x = leaf([1])
+    with record():
+        y = nd.broadcast_to(3 * x, (2,))
+        y.attach_grad()
+        z = 2 * y
+    z.backward()
+    assert_same([x.grad, y.grad], [floats(12), floats(2, 2)])
+
+
+def test_attaching_again_keeps_what_was_recorded():
+    x = leaf([1])
+    with record():
+        y = 2 * x
+    x.attach_grad("add")
+    y.backward()
+    assert_same(x.grad, floats(2))
+
+
+def test_an_attached_scalar_changes_in_place():
+    mean = alias = nd.array([1.0, 3]).mean()
+    mean.attach_grad()
+    alias -= 0.5
+    assert_same(mean, 1.5)
+
+
+def test_captured_code_sees_whether_it_is_recorded():
+    def mode():
+        return nd.array(is_recording())
+
+    def nested():
+        return nd.cond(True, lambda: nd.cond(True, mode, mode), mode)
+
+    functions = [mode, nested, nd.compile(mode), nd.compile(nested)]
+    for _ in range(2):
+        assert_same([function() for function in functions], [False] * 4)
+        with record():
+            assert_same([function() for function in functions], [True] * 4)
+
+
 def test_detach_and_pause_make_constants():
     x = leaf([2, 3])
     with record():
@@ -147,11 +199,14 @@ def test_a_recording_is_used_once_unless_retained():
     assert_same(x.grad, floats(2))
 
 
-def test_an_unrecorded_write_to_part_of_a_recorded_array_is_an_error():
+@pytest.mark.parametrize(
+    "write", [add_to_a_part, lambda y: y.__iadd__(1), lambda y: assign(y.detach())]
+)
+def test_an_unrecorded_change_to_a_recorded_array_is_an_error(write):
     x = leaf([1, 2])
     with record():
         y = x + 1
-    y[0] = 0
+    write(y)
     with pytest.raises(RuntimeError, match="changed, while not recording, by"):
         y.backward()
 
@@ -171,6 +226,10 @@ def test_an_unrecorded_write_to_part_of_a_recorded_array_is_an_error():
         (lambda x: nd.access(writes=[x]), RuntimeError, "access: while recording"),
         (lambda x: nd.cond(True, x.backward, x.backward), RuntimeError, "nd.grad"),
         (lambda x: x.detach().__iadd__(x), RuntimeError, "detached"),
+        (assign, RuntimeError, "attached cannot be written to while recording"),
+        (lambda x: x.__imul__(2), RuntimeError, "attached cannot be written"),
+        (write_in_a_loop, RuntimeError, "attached cannot be written"),
+        (lambda x: np.dot(x, x), RuntimeWarning, "none flows through NumPy"),
     ],
 )
 def test_misuse_is_refused(misuse, error, message):
@@ -200,6 +259,17 @@ def test_a_users_op_has_the_gradient_that_it_was_given():
     assert_same(nd.grad(looped)(nd.array([1.0, 2])), floats(6, 24))
     with pytest.raises(NotImplementedError, match=r"(?s)'bare'.*give register_op a gradient"):
         nd.grad(lambda x: bare(x).sum())(nd.ones(2))
+
+
+def test_a_users_gradient_cannot_write_to_what_others_share():
+    double = nd.register_op(
+        "double",
+        lambda x: 2 * x,
+        infer_shape=lambda inputs, outputs: (inputs, inputs),
+        gradient=lambda g, y, x: (g.__imul__(2),),
+    )
+    with pytest.raises(ValueError, match="arguments of an op's gradient"):
+        nd.grad(lambda x: (double(x) * nd.ones(2)).sum())(nd.ones(2))
 
 
 def test_each_task_has_its_own_modes():

@@ -1,5 +1,6 @@
 """`compile`: what is captured and when, and that it means what the plain function means."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -74,9 +75,63 @@ def test_an_optimiser_step_writes_to_arguments_and_closures(any_engine):
     assert_same([w, velocity], [np.array([1.0, 2]), np.array([8.0, 16])])
 
 
-def test_results_have_memory_of_their_own():
+def test_a_step_reads_the_gradients_of_its_arguments():
+    @nd.compile
+    def step(weights):
+        for w in weights:
+            if w.grad is not None:
+                w -= 0.5 * w.grad
+
+    weights = [nd.ones(1), nd.ones(1)]
+    step(weights)
+    weights[1].attach_grad()
+    weights[1].grad[:] = 4
+    step(weights)
+    assert_same(weights, [np.ones(1), -np.ones(1)])
+    assert step.graph(weights).inputs == ["weights[0]", "weights[1]", "weights[1].grad"]
+    assert nd.compile(lambda w: -w).graph(weights[1]).inputs == ["w"]
+
+
+def test_a_write_in_a_branch_spares_what_a_gradient_needs():
+    def function(x):
+        h = x * 1
+        y = nd.sin(h)
+        nd.cond(x[0] > 0, lambda: h.__imul__(0), lambda: h)
+        return y.sum()
+
+    assert_same(nd.grad(nd.compile(function))(nd.ones(1)), np.cos([1.0]))
+
+
+def test_rebinding_an_array_in_the_function_is_refused_and_undone():
+    w = nd.ones(1)
+
+    def rebind():
+        nonlocal w
+        w = w - 1
+
+    with pytest.raises(TypeError, match="rebinds `w`"):
+        nd.compile(rebind)()
+    assert_same(w, np.ones(1))
+    with pytest.raises(TypeError, match="changes a list or dict"):
+        nd.compile(lambda table: table.update(w=table["w"] - 1))({"w": w})
+
+
+def test_the_names_of_a_function_argument_count_too():
+    def scaled(x):
+        return x * factor
+
+    def apply(function, x):
+        return function(x)
+
+    direct, curried = nd.compile(apply), nd.compile(functools.partial(apply, scaled))
+    for factor in 2, 3:
+        assert_same([direct(scaled, nd.array(1)), curried(nd.array(1))], [factor] * 2)
+
+
+def test_a_result_is_an_argument_itself_or_has_memory_of_its_own():
     x = nd.zeros(2)
-    first, second = nd.compile(lambda x: (x, x))(x)
+    same, first, second = nd.compile(lambda x: (x, x[:], x[:]))(x)
+    assert same is x
     first += 1
     assert_same([x, first, second], [np.zeros(2), np.ones(2), np.zeros(2)])
 

@@ -84,6 +84,16 @@ def test_an_element_masked_with_infinity_gets_no_weight_and_no_gradient():
 
 
 def test_layer_norm_takes_a_weight_a_bias_and_an_axis():
-    weight, bias = np.array([2.0, 3]), np.array([5.0, 7])
+    weight, bias = np.array([[2.0, 3]]), np.array([[5.0, 7]])
     wanted = (POINT.T - POINT.mean(1)) / np.sqrt(POINT.var(1) + 0.5) * weight + bias
     assert_same(nd.nn.layer_norm(POINT.T, weight, bias, axis=0, eps=0.5), wanted, rtol=1e-14)
+
+
+def test_a_vector_of_weights_lies_along_the_normalised_axis():
+    x, weight, bias = np.arange(6.0).reshape(2, 3) ** 2, np.array([1.0, 10]), np.array([3.0, 4])
+    wanted = nd.nn.layer_norm(x.T, weight, bias).asnumpy().T
+    assert_same(nd.nn.layer_norm(x, weight, bias, axis=0), wanted, 1e-12)
+
+
+def test_the_gradient_of_gelu_does_not_hide_a_nan():
+    assert_same(nd.grad(nd.nn.gelu)(np.nan), np.nan)
