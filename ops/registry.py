@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -161,7 +162,9 @@ class Call(NamedTuple):
             return self
 
         def fill(item: Any) -> Any:
-            return late_inputs[item.number].item() if isinstance(item, Late) else item
+            # A graph may have been built for integers, and be given something else.
+            is_late = isinstance(item, Late)
+            return operator.index(late_inputs[item.number].item()) if is_late else item
 
         attributes = {name: substitute(item, fill) for name, item in self.attributes.items()}
         return Call(self.op, attributes, self.site)

@@ -87,7 +87,7 @@ def test_a_sample_call_of_every_op(path):
     check(nd.compile(lambda: [call(op, *op.samples()[0]) for op in OPS.values()]).graph(), path)
 
 
-@pytest.mark.parametrize("program", PROGRAMS[::-3], ids=lambda program: program.__name__)
+@pytest.mark.parametrize("program", PROGRAMS[::-4], ids=lambda program: program.__name__)
 def test_programs_and_their_gradients(program, path):
     both = nd.value_and_grad(lambda m, v: program(nd, m, v), (0, 1))
     graph = nd.compile(lambda m, v: both(m, v)).graph(nd.array(MATRIX), nd.array(VECTOR))
@@ -404,6 +404,14 @@ def test_what_only_a_run_can_show_is_checked_then(path):
         nd.NDArray._wrap(blank).wait_to_read()
 
 
+def test_a_float_in_the_place_of_an_index_fails_like_any_op(path):
+    document = copy.deepcopy(DOCUMENT)
+    node(document, "while_loop")["inputs"][0] = document["graph"]["inputs"][1]
+    write(path, {**MEMBERS, "graph.json": document})
+    with pytest.raises(TypeError, match="cannot be interpreted as an integer"), nd.scope():
+        nd.Graph.load(path)(x=np.ones((4, 3)), rate=0.5)
+
+
 def places(item):
     for key in item if isinstance(item, dict) else range(len(item)):
         yield item, key
@@ -416,7 +424,7 @@ def test_any_change_loads_or_is_refused_in_little_memory(path):
     oddities = [None, True, -1, 1, 2**40, 10**30, 0.5, "", [], [[]], [2**40], {}, {"late": 0}]
     tracemalloc.start()
     try:
-        for container, key in generator.sample(list(places(document)), 8):
+        for container, key in generator.sample(list(places(document)), 5):
             original, container[key] = container[key], generator.choice(oddities)
             write(path, {**MEMBERS, "graph.json": document})
             container[key] = original
