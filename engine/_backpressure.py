@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 
 from ndflow.engine._event_loops import current_loop
+from ndflow.engine._finalizers import is_finalizing
 from ndflow.engine._ledger import BY_NAME, Edge
 from ndflow.engine._load import load
 from ndflow.engine._monitor import is_inside, locked
@@ -43,8 +44,8 @@ def _bytes(strictly: bool) -> int:
     if len(load.blocked) > settings.workers_per_queue:
         # Workers keep parked bytes near the limit, unless they start each result before its use
         # is pushed. Then only the caller can.
-        return max(load.retained, load.parked // 2)
-    return load.retained if strictly else 0
+        return max(load.retained.total, (load.parked - load.parked_inside) // 2)
+    return load.retained.total if strictly else 0
 
 
 class _Room:
@@ -103,6 +104,7 @@ def _wait_until_below(name: str, fraction: float, strictly: bool) -> Wait[None]:
     def watch() -> dict[Operation, Edge]:
         watcher = _watchers.get((fraction, strictly))
         if watcher is None or watcher not in root_scope.watchers:
+            load.waits += 1
             watcher = Operation("room in the queue", ("", 0), None, None, role=SERVICE)
             _watchers[fraction, strictly] = watcher
             scheduler.link_when(root_scope, partial(_is_below, fraction, strictly), watcher)
@@ -113,12 +115,12 @@ def _wait_until_below(name: str, fraction: float, strictly: bool) -> Wait[None]:
 
 def hold_back(uploading: bool = False) -> None:
     """Block while too many operations wait, or too many bytes wait for them."""
-    most_bytes = settings.max_pending_bytes
-    if len(_pending) < settings.max_pending_ops and load.retained + load.parked < most_bytes:
+    size = load.retained.total + load.parked
+    if len(_pending) < settings.max_pending_ops and size < settings.max_pending_bytes:
         if _room.progress >= 0:
             _room.clear()
         return
-    if not _room.is_full(uploading) or this_thread.queue or is_inside():
+    if not _room.is_full(uploading) or this_thread.queue or is_inside() or is_finalizing():
         return
     if current_loop() is not None or held_by_caller(blocking=True):
         return
@@ -138,8 +140,12 @@ def hold_back(uploading: bool = False) -> None:
 
 
 def _will_move() -> bool:
+    """A dropped kernel does not count: it is an errand, perhaps of the thread that asks."""
     return any(
-        operation.state == RUNNING and operation.role == KERNEL and operation.age < load.mark
+        operation.state == RUNNING
+        and operation.role == KERNEL
+        and operation.device is not None
+        and operation.age < load.mark
         for operation in _pending
     )
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from ndflow.engine._event_loops import shielded
 from ndflow.engine._failure import is_control_c, raise_together
+from ndflow.engine._finalizers import SHIELDED, on_collection
 from ndflow.engine._ledger import BY_NAME, Edge
 from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._operation import RUNNING, SPARED, WAITING, Operation, ages
@@ -35,6 +36,8 @@ class Block:
         self._outer = current_scope.get()
         self._scope = scope = Scope(self._outer.nearest_open())
         open_scopes[scope] = None
+        self._on_collection = on_collection.get()
+        on_collection.set(SHIELDED)
         current_scope.set(scope)
 
     def is_cancelled(self) -> bool:
@@ -96,6 +99,7 @@ class Block:
         # The garbage collector closes an abandoned task in some other task's context.
         if current_scope.get().is_within(scope):
             current_scope.set(self._outer)
+            on_collection.set(self._on_collection)
         scheduler.release_held()
         scope.leaving = True
         unseen = scope.unseen.take() if error is None else []

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from ndflow.engine._exceptions import detach, duplicate
 from ndflow.engine._site import Site, describe
 
 # A program that never looks at its failures must not grow with them.
 MOST_UNSEEN = 1000
-
-
-RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def add_note(error: BaseException, text: str) -> None:
@@ -41,22 +38,6 @@ def is_control_c(error: BaseException | None) -> bool:
     return isinstance(error, KeyboardInterrupt)
 
 
-def _clear_frames(error: BaseException) -> None:
-    """Their locals would keep the operation's buffers alive."""
-    errors, known = [error], {id(error)}
-    for item in errors:
-        for frame, _ in traceback.walk_tb(item.__traceback__):
-            # Clearing the frame of a suspended generator or coroutine would end it.
-            if not frame.f_code.co_flags & RESUMABLE:
-                with suppress(RuntimeError):  # It is still running.
-                    frame.clear()
-        members = item.exceptions if isinstance(item, BaseExceptionGroup) else ()
-        for other in (item.__cause__, item.__context__, *members):
-            if other is not None and id(other) not in known:
-                known.add(id(other))
-                errors.append(other)
-
-
 def _is_task_cancellation(error: BaseException) -> bool:
     names = ("asyncio", "CancelledError"), ("trio", "Cancelled")
     return any(isinstance(error, getattr(sys.modules.get(m), name, ())) for m, name in names)
@@ -71,27 +52,20 @@ class Failure:
         if _is_task_cancellation(error):  # As itself, it would cancel whichever task reads it.
             cause, error = error, RuntimeError("the task that did this work was cancelled")
             error.__cause__ = cause
-        self.error = error
+        self.error = detach(error)
         self.site = site
         self.traceback = error.__traceback__
         self.seen = isinstance(error, Cancelled)
         self.kept_in: list[Unseen] = []
         self.escaped = False  # from the loop or branch in which it arose, if any
         add_note(error, f"raised by {describe(name, site)}")
-        _clear_frames(error)
 
     def observe(self) -> BaseException:
-        """Return the exception for a reader, without the tracebacks of earlier readers."""
+        """Return the exception for a reader, whose own frames must not stick to the original."""
         self.seen = True
         for unseen in self.kept_in:
             unseen.pop(self, None)
-        if type(self.error) is Cancelled:
-            # A copy. The original would tie the reader's frames to the arrays in them, and keep a
-            # dropped request's memory until the garbage collector came.
-            fresh = Cancelled(*self.error.args)
-            fresh.__notes__ = list(self.error.__notes__)
-            return fresh
-        return self.error.with_traceback(self.traceback)
+        return duplicate(self.error).with_traceback(self.traceback)
 
     def throw(self) -> NoReturn:
         raise self.observe()
@@ -130,6 +104,6 @@ class Unseen(dict[Failure, bool]):
 def raise_together(errors: list[BaseException]) -> None:
     """Raise one error as itself, and several as a group."""
     if len(errors) == 1:
-        raise errors[0]
+        raise errors.pop()  # If it stayed, its traceback would close a cycle.
     if errors:
         raise BaseExceptionGroup(f"{len(errors)} operations failed", errors)

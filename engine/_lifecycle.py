@@ -5,15 +5,19 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
+import time
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Literal
 
 from ndflow.engine._failure import is_control_c
+from ndflow.engine._finalizers import watch_collections
+from ndflow.engine._ledger import Edge
 from ndflow.engine._monitor import is_inside, lock, locked
-from ndflow.engine._operation import RUNNING, WAITING, Operation, ages
+from ndflow.engine._operation import FUNCTION, KERNEL, RUNNING, WAITING, Operation, ages
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._scope import open_scopes, root_scope
+from ndflow.engine._scope import InnerScope, open_scopes, root_scope
 from ndflow.engine._settings import checked, settings
 from ndflow.engine._site import describe
 from ndflow.engine._trace import tracing
@@ -23,6 +27,7 @@ from ndflow.engine._workers import this_thread
 # At exit, how long a missing `done` is waited for, and how long before a slow exit is explained.
 _GRACE_SECONDS = 2.0
 _QUIET_ROUNDS = 5
+_EXECUTORS = {"concurrent.futures.thread", "concurrent.futures.process"}
 
 _process_trace = ExitStack()
 
@@ -39,7 +44,7 @@ def configure(
 
     `workers` is the number of threads per CPU device. The serial `engine` runs one operation at a
     time, oldest first. With `native=False`, NumPy's kernels do all the work. A caller is held
-    back beyond `max_pending_ops` operations, or `max_pending_bytes` of new data that they hold.
+    back beyond `max_pending_ops` operations, or `max_pending_bytes` of arrays that they hold.
     """
     changes = checked(
         workers=workers,
@@ -60,6 +65,8 @@ def _apply(changes: dict[str, Any]) -> None:
 
 def install() -> None:
     atexit.register(_exit)
+    _finish_before_executors()
+    watch_collections()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=_prepare_fork, after_in_parent=lock.release, after_in_child=_start_child
@@ -81,7 +88,7 @@ def _prepare_fork() -> None:
 
 
 def _start_child() -> None:
-    this_thread.queue = None
+    this_thread.queue = this_thread.worker = None
     scheduler.restart_after_fork()
     for scope in root_scope, *open_scopes:
         scope.unseen.clear()  # They are the parent's to report.
@@ -101,14 +108,67 @@ def _exit_with_multiprocessing() -> None:
             register(None)
 
 
+def _finish_before_executors() -> None:
+    """Executors refuse work from the start of `threading._shutdown`, well before exit handlers run.
+
+    A hook for that moment would not do: theirs comes first if they are imported later.
+    """
+    shutdown = vars(threading)["_shutdown"]
+
+    def finish_and_shut_down() -> None:
+        try:
+            if _EXECUTORS & sys.modules.keys() and not (scheduler.closing or _is_hurried()):
+                _finish_functions()
+        finally:
+            shutdown()
+
+    vars(threading)["_shutdown"] = finish_and_shut_down
+
+
+def _finish_functions() -> None:
+    """Wait while functions are left and work ends. They may need a thread or an exit handler."""
+    disown_turns()
+    scheduler.release_held()
+    age = next(ages)
+
+    def functions() -> dict[Operation, Edge]:
+        return {other: edge for other, edge in work_before(age).items() if other.role == FUNCTION}
+
+    count, deadline = -1, 0.0
+    while locked(functions):
+        # What they push in turn is no progress, since it may have no end.
+        left = [other for other in locked(work_before, age) if other.age < age]
+        is_computing = any(other.role == KERNEL and other.state == RUNNING for other in left)
+        if len(left) != count or is_computing:
+            count, deadline = len(left), time.monotonic() + _GRACE_SECONDS
+        elif time.monotonic() >= deadline:
+            return
+        with suppress(TimeoutError):
+            Wait((), nothing, after=functions, name="exit").block(_GRACE_SECONDS / 4)
+
+
+def _is_hurried() -> bool:
+    return is_control_c(getattr(sys, "last_value", None))
+
+
+def _stop_endless_chain(exit_age: int, deadlines: dict[int, float], operation: Operation) -> None:
+    """Functions that each push the next get the same grace as a loop."""
+    # Its rank is the age of the operation that pushed it.
+    if operation.origin < exit_age < operation.rank and type(operation.scope) is not InnerScope:
+        now = time.monotonic()
+        if now > deadlines.setdefault(operation.origin, now + _GRACE_SECONDS):
+            raise RuntimeError("functions kept pushing more functions after the program had ended")
+
+
 def _exit() -> None:
     """Finish the queued work while Python is still whole, then report what is left over."""
     if scheduler.closing:
         return
+    scheduler.check_at_exit = partial(_stop_endless_chain, next(ages), {})
     scheduler.closing = True
     disown_turns()
     with _process_trace:
-        _finish_work(hurried=is_control_c(getattr(sys, "last_value", None)))
+        _finish_work(hurried=_is_hurried())
     for scope in root_scope, *list(open_scopes):
         scope.unseen.report()
 

@@ -16,6 +16,7 @@ from ndflow.engine._site import Site
 from ndflow.engine._variable import Access
 
 if TYPE_CHECKING:
+    from ndflow.engine._load import Charge
     from ndflow.engine._recorder import Event
     from ndflow.engine._streams import Launch
 
@@ -54,8 +55,8 @@ class Operation:
     - An `asynchronous` function gets a `done` callback, and holds its accesses until it calls it.
       An asynchronous errand gets none, and holds them until it is withdrawn.
     - With a `launch`, its work goes on a device's stream, and it ends when that work has.
-    - `size` is the bytes that it will allocate. `retained` and `parked` are bytes that wait in
-      memory for it to run: new data that was there before its push, and results that came after.
+    - `size` is the bytes that it will allocate. `retained` and `parked` are what waits in memory
+      for it to run: arrays that were there before its push, and bytes of results that came after.
     """
 
     __slots__ = (
@@ -126,10 +127,12 @@ class Operation:
             self.rank = scope.rank
         self.state: int = NEW
         self.fate = UNAFFECTED
-        self.size = self.retained = self.parked = 0
+        self.size = self.parked = 0
+        self.retained: tuple[Charge, ...] = ()
         self.blockers = _NO_BLOCKERS  # until it is linked
         self.successors: dict[Operation, None] = {}
-        # What it waits for while it runs: its own waits, and its inner work.
+        # What it waits for while it runs: its own waits, and its inner work. For a join that was
+        # bypassed: what it still waited for.
         self.awaited: tuple[Operation, ...] = ()
         self.inner: InnerScope | None = None
         self.launch: Launch | None = None

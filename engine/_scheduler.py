@@ -12,12 +12,14 @@ Invariants:
 
 from __future__ import annotations
 
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from typing import Any
 
 from ndflow.engine._failure import Cancelled, Failure, cancellation
+from ndflow.engine._finalizers import SHIELDED, on_collection, releaser
 from ndflow.engine._handover import Handover, overtake
 from ndflow.engine._ledger import Edge
 from ndflow.engine._lingering import pace
@@ -45,7 +47,7 @@ from ndflow.engine._settings import settings
 from ndflow.engine._system import HAS_GIL
 from ndflow.engine._triage import Triage
 from ndflow.engine._variable import Access, Progress, failure_in
-from ndflow.engine._workers import ReadyQueue, Worker
+from ndflow.engine._workers import ReadyQueue, Worker, no_thread
 
 _UNTOUCHED, _TOUCHED = Progress.UNTOUCHED, Progress.TOUCHED
 
@@ -70,9 +72,13 @@ class Scheduler(Monitor[Operation]):
         self.end_functions: Callable[[Worker], None] = lambda worker: None
         # Every operation starts with these context variables. Only enter it under the lock.
         self.context = Context()
+        self.context.run(on_collection.set, SHIELDED)
         # Set at exit: operations that could go on for ever must stop.
         self.closing = False
+        # Called at exit before each user's function. It raises if that must not start.
+        self.check_at_exit: Callable[[Operation], None] = lambda operation: None
         self._queues: dict[Hashable, ReadyQueue] = {}
+        self._refused: dict[Operation, Failure] = {}
 
     def push(self, operation: Operation) -> None:
         """Order an operation behind those it conflicts with."""
@@ -120,7 +126,7 @@ class Scheduler(Monitor[Operation]):
         for access in operation.reads:
             access.ledger.add(operation, access.box, False)
         for access in operation.writes:
-            access.ledger.add(operation, access.box, True)
+            access.ledger.add(operation, access.box, True, operation.role == SERVICE)
         if operation.scope is root_scope:
             root_scope.operations[operation] = None
         else:
@@ -152,6 +158,9 @@ class Scheduler(Monitor[Operation]):
     def withdraw(self, operation: Operation) -> None:
         """Take back a wait or a turn, with no effect on what it would have written."""
         if operation.state == WAITING:
+            for later in list(operation.successors):
+                if later.role == JOIN and len(later.blockers) == 2 and operation in later.blockers:
+                    self._bypass(later, operation)
             self.triage.hollow_out(operation)
         elif operation.asynchronous and operation.state != NEW:
             self.retire(operation, None, _UNTOUCHED)
@@ -237,13 +246,32 @@ class Scheduler(Monitor[Operation]):
             operation.reads = operation.writes = ()
             operation.launch = None
             operation.successors.clear()
-            operation.size = operation.retained = operation.parked = 0
+            operation.size = operation.parked = 0
+            operation.retained = ()
             if operation.scope is not None:
                 for scope in operation.scope, *operation.scope.ancestors:
                     scope.operations.clear()
                     scope.watchers.clear()
         self._others.clear()
         load.clear()
+
+    def _bypass(self, join: Operation, withdrawn: Operation) -> None:
+        """End a join that would wait for one operation only.
+
+        Otherwise, waits that time out behind stuck work would leave a growing chain of joins.
+        """
+        (left,) = (blocker for blocker in join.blockers if blocker is not withdrawn)
+        for later in join.successors:
+            edge = later.blockers.get(join, 0)
+            later.blockers[left] = later.blockers.get(left, 0) | edge
+            left.successors[later] = None
+            later.blockers.pop(join, None)
+        join.awaited, join.state = (left,), FINISHED
+        join.successors.clear()
+        self._tell_scopes(join, None)
+        left.successors.pop(join, None)
+        del withdrawn.successors[join]
+        join.blockers.clear()
 
     def _enrol(self, operation: Operation) -> None:
         scope = operation.scope = operation.scope and operation.scope.nearest_open()
@@ -259,6 +287,7 @@ class Scheduler(Monitor[Operation]):
     def _tell_scopes(self, operation: Operation, failure: Failure | None) -> None:
         self._others.pop(operation, None)
         if (scope := operation.scope) is None:
+            self.triage.forget_relay(operation)
             return
         if operation.fate != UNAFFECTED:
             self.triage.forget(operation)
@@ -281,7 +310,7 @@ class Scheduler(Monitor[Operation]):
         device = "serial" if settings.serial else operation.device
         queue = self._queues.get(device)
         if queue is None:
-            queue = self._queues[device] = ReadyQueue(device, self._execute)
+            queue = self._queues[device] = ReadyQueue(device, self._execute, self._refuse)
         return queue
 
     def _make_ready(self, operation: Operation) -> None:
@@ -293,7 +322,22 @@ class Scheduler(Monitor[Operation]):
             queue = None if settings.serial else self._queues.get(operation.device)
             (queue or self._queue_of(operation)).put(operation)
 
+    def _refuse(self, operation: Operation) -> None:
+        """Make an errand of an operation that can get no worker. Work fails; a wait still acts."""
+        if operation.role != SERVICE and operation not in self._refused:
+            sources = operation.reads if operation.sources is None else operation.sources
+            self._refused[operation] = failure_in(sources) or Failure(
+                no_thread(operation.device), operation.name, operation.site
+            )
+            operation.function = releaser(operation.function)
+        operation.device = None
+        self._make_ready(operation)
+
     def _end_errand(self, errand: Operation) -> None:
+        if errand in self._refused:
+            self.retire(errand, self._refused[errand], _UNTOUCHED)
+            del self._refused[errand]
+            return
         if errand.asynchronous:
             return
         failure = None
@@ -315,7 +359,7 @@ class Scheduler(Monitor[Operation]):
             following = self.retire(operation, failure, progress, worker.queue)
         else:
             done.note(failure, is_call=False)
-            if operation.inner is not None and operation.retained:
+            if operation.inner is not None and (operation.retained or operation.parked):
                 load.discount(operation)
                 self._wake_watchers(root_scope)
         if following is None and not self.errands:  # Errands may take long, and come first.
@@ -342,6 +386,7 @@ class Scheduler(Monitor[Operation]):
 
     def _execute(self, operation: Operation, worker: Worker) -> Operation | None:
         """Run an operation on this worker, and return the one that it should run next."""
+        worker.operation = operation
         if operation.event:
             operation.event.begin()
         failure = failure_in(operation.reads if operation.sources is None else operation.sources)
@@ -365,7 +410,14 @@ class Scheduler(Monitor[Operation]):
 
 
 def _unfinished(blockers: dict[Operation, Edge]) -> dict[Operation, Edge]:
-    return {blocker: edge for blocker, edge in blockers.items() if blocker.state != FINISHED}
+    """Leave out what has ended. A join that was bypassed gives way to what it waited for."""
+    found: dict[Operation, Edge] = {}
+    for blocker, edge in blockers.items():
+        while blocker.state == FINISHED and blocker.role == JOIN and blocker.awaited:
+            (blocker,) = blocker.awaited
+        if blocker.state != FINISHED:
+            found[blocker] = found.get(blocker, 0) | edge
+    return found
 
 
 def _record(
@@ -387,9 +439,11 @@ def _make_room_for_failure(operation: Operation) -> None:
 def _call(operation: Operation, done: _Done | None, worker: Worker) -> Failure | None:
     current_operation.set(operation)
     if operation.scope is not root_scope and operation.scope is not None:
-        current_scope.set(operation.scope)
+        current_scope.set(operation.scope.outside())
     assert operation.function is not None
     try:
+        if scheduler.closing and operation.role == FUNCTION:
+            scheduler.check_at_exit(operation)
         if operation.role == FUNCTION and not worker.in_functions:
             worker.in_functions = True
             scheduler.begin_functions(worker)
@@ -409,7 +463,7 @@ class _Done:
     So an error raised after `done()` is still its outcome.
     """
 
-    __slots__ = ("_calls", "_operation", "_raised", "_returned")
+    __slots__ = ("_calls", "_last_word", "_operation", "_raised", "_returned")
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
@@ -429,6 +483,11 @@ class _Done:
             _make_room_for_failure(operation)
         scheduler.atomically(self.note, error, True)
 
+    def __del__(self) -> None:
+        # A finalizer in the same garbage may yet call this. A new object outlasts them all.
+        if hasattr(self, "_returned") and self._operation.awaits_done() and not self._raised:
+            self._last_word = _Abandonment(self._operation)
+
     def note(self, failure: Failure | None, is_call: bool) -> None:
         """The step for a call of `done`, or for the function's return."""
         if is_call:
@@ -444,6 +503,22 @@ class _Done:
             scheduler.retire(operation, outcome, _UNTOUCHED if is_untouched else _TOUCHED)
             if failure and failure is not outcome and operation.scope:
                 operation.scope.nearest_open().keep(failure, operation.age)
+
+
+class _Abandonment:
+    """As it dies, it fails an operation whose `done` nobody can call any more."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        operation = self._operation
+        # Once Python is going down, a worker may be frozen with the lock.
+        if not is_finalizing() and operation.awaits_done():
+            error = RuntimeError("done() was not called, and nothing refers to it any more")
+            failure = Failure(error, operation.name, operation.site)
+            _make_room_for_failure(operation)
+            scheduler.atomically(scheduler.retire, operation, failure, _TOUCHED)
 
 
 scheduler = Scheduler()

@@ -43,6 +43,10 @@ class Scope:
         self.leaving = False  # Its block has ended, so the program pushes nothing more in it.
         self.closed: bool = False
 
+    def outside(self) -> Scope:
+        """Return the program's scope that work of this one is part of."""
+        return self
+
     def is_within(self, other: Scope) -> bool:
         return self is other or other in self.ancestors
 
@@ -66,7 +70,8 @@ class InnerScope(Scope):
     """The inner work of one operation, such as a loop's body.
 
     It stops at a failure as a sequential program would: older work still runs, and the oldest
-    failure, whichever happens first, is the owner's to report.
+    failure, whichever happens first, is the owner's to report. Users' code never pushes into it:
+    the owner would wait for that work, which may be ordered behind the owner.
     """
 
     __slots__ = ("cutoff", "failure", "owner")
@@ -77,6 +82,10 @@ class InnerScope(Scope):
         self.rank = owner.rank
         self.failure: Failure | None = None
         self.cutoff = math.inf  # Operations younger than this age do not start.
+
+    def outside(self) -> Scope:
+        assert self.owner.scope is not None
+        return self.owner.scope.outside()
 
     def keep(self, failure: Failure, age: int) -> None:
         if age < self.cutoff:

@@ -14,10 +14,12 @@ Invariants:
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 
+from ndflow.engine._finalizers import releaser
 from ndflow.engine._ledger import AFTER_WRITE, BEFORE_WRITE, BY_NAME, Edge
-from ndflow.engine._load import load
+from ndflow.engine._load import Tally, load
 from ndflow.engine._operation import (
     DROPPED,
     JOIN,
@@ -46,8 +48,12 @@ class Triage:
         self.in_doubt: dict[Operation, None] = {}
         self.undecided: set[Operation] = set()
         # The undecided ones that were pushed after the cancellation, with the bytes they retain.
-        self._late: dict[Operation, int] = {}
-        self._late_bytes = 0
+        self._late: OrderedDict[Operation, None] = OrderedDict()
+        self._late_bytes = Tally()
+        # Relays with no writer in doubt behind them, and with nothing undecided. Only a new verdict
+        # on old work changes that, so a push need not look through them again.
+        self._sure: set[Operation] = set()
+        self._clear: set[Operation] = set()
 
     def judge(self, operations: Collection[Operation], *, are_new: bool = False) -> None:
         """Decide afresh on operations whose scope is cancelled."""
@@ -58,6 +64,9 @@ class Triage:
             if operation.fate != DROPPED
             and (operation.device is not None or operation.state != RUNNING)
         ]
+        if not are_new:
+            self._sure.clear()
+            self._clear.clear()
         for operation in judged:
             self._decide(operation, UNDECIDED)
         must_run, outsiders = list(filter(_must_run, judged)), _waiting_for(judged)
@@ -77,11 +86,11 @@ class Triage:
         """Judge a new operation. Nothing holds back a block that goes on, so its old work runs."""
         self.judge([operation], are_new=True)
         if operation.fate == UNDECIDED and operation not in self._late:
-            self._late_bytes += operation.retained
-            self._late[operation] = operation.retained
+            self._late_bytes.add(operation)
+            self._late[operation] = None
         while (
             len(self._late) > settings.max_pending_ops
-            or self._late_bytes > settings.max_pending_bytes
+            or self._late_bytes.total > settings.max_pending_bytes
         ):
             self._decide(oldest := next(iter(self._late)), TOLERATED)
             self._make_way([oldest])
@@ -91,18 +100,28 @@ class Triage:
         self._make_way([operation, *self._spare([], [operation])])
 
     def forget(self, operation: Operation) -> None:
-        self._late_bytes -= self._late.pop(operation, 0)
+        self._late_bytes.remove(operation)
+        self._late.pop(operation, None)
         self.undecided.discard(operation)
         if operation.fate != TOLERATED or not operation.is_live():
             self.in_doubt.pop(operation, None)
 
+    def forget_relay(self, operation: Operation) -> None:
+        self._sure.discard(operation)
+        self._clear.discard(operation)
+
     def hollow_out(self, operation: Operation) -> None:
         """Turn a waiting operation into an errand that does nothing and reads nothing.
 
-        Its writes keep their place, because they stand in for the claims that they replaced.
+        Its writes keep their place, because they stand in for the claims that they replaced. A
+        turn's have replaced none, and go.
         """
-        if operation.role != SERVICE:  # Users' finalizers must not run under the lock.
-            self._do_outside([operation.function].clear)
+        if operation.role == SERVICE:
+            for access in operation.writes:
+                access.variable.ledger.remove(operation)
+            operation.writes = ()
+        else:  # Users' finalizers must not run under the lock.
+            self._do_outside(releaser(operation.function))
         operation.device = operation.function = None
         operation.asynchronous = False
         operation.size = 0
@@ -146,17 +165,22 @@ class Triage:
         frontier = [*must_run, *(other for other in outsiders if _needs_results(other))]
         seen: set[Operation] = set()
         for operation in frontier:
-            needed = [other for other, edge in _blockers(operation, seen) if edge & AFTER_WRITE]
+            needed = self._writers_for(operation, seen)
             if operation.state == RUNNING and operation.role != SERVICE:
                 needed += [child for child in self.in_doubt if child.parent is operation]
                 frontier += operation.awaited
             for other in needed:
-                if other.fate in _IN_DOUBT and other.role != LOOP and other not in found:
+                if other.role != LOOP and other not in found:
                     found[other] = None
                     frontier.append(other)
         for operation in reversed(found):  # So the rest can still be found after Ctrl-C.
             self._decide(operation, SPARED)
+        self._sure |= seen
         return list(found)
+
+    def _writers_for(self, operation: Operation, seen: set[Operation]) -> list[Operation]:
+        blockers = _blockers(operation, seen, self._sure)
+        return [other for other, edge in blockers if edge & AFTER_WRITE and other.fate in _IN_DOUBT]
 
     def _make_way(self, operations: list[Operation]) -> None:
         """See to it that `operations`, which are going to run, wait for nothing undecided."""
@@ -165,19 +189,22 @@ class Triage:
         for operation in operations:
             if operation.role == SERVICE and self._excuse(operation):
                 continue
-            for other, _ in _blockers(operation, seen):
+            for other, _ in _blockers(operation, seen, self._clear):
                 if other.fate == UNDECIDED and other not in found:
                     found[other] = None
                     operations.append(other)
         for operation in reversed(found):
             self._decide(operation, TOLERATED)
+        self._clear |= seen
 
     def _excuse(self, wait: Operation) -> bool:
         """Free a wait from what may never run. Tell whether that has ended it."""
         for blocker, edge in list(wait.blockers.items()):
             if edge == BY_NAME and blocker.fate == UNDECIDED and blocker.state == WAITING:
                 self.unlink(blocker, wait)
-        writers = [other for other, edge in _blockers(wait, set()) if edge & AFTER_WRITE]
+        seen: set[Operation] = set()
+        if not (writers := self._writers_for(wait, seen)):
+            self._sure |= seen
         if not any(_is_given_up(writer, wait) for writer in writers):
             return False
         wait.fate = DROPPED
@@ -221,7 +248,7 @@ def _must_run(operation: Operation) -> bool:
         and parent.is_live()
         and (parent.asynchronous or parent.fate == SPARED)
         and parent.scope is not None
-        and parent.scope.is_within(scope)
+        and parent.scope.outside().is_within(scope)
     )
     return is_sponsored or not all(
         access.variable.home.is_within(scope) for access in operation.writes
@@ -251,20 +278,22 @@ def _is_final(operation: Operation, running: set[int]) -> bool:
 
 
 def _is_given_up(writer: Operation, wait: Operation) -> bool:
-    if writer.fate not in _IN_DOUBT or (writer.state == RUNNING and writer.inner is None):
+    if writer.state == RUNNING and writer.inner is None:
         return False
     # A function that has started goes on while its result may yet be needed.
     return wait.parent is None or _is_left(writer)
 
 
-def _blockers(operation: Operation, seen: set[Operation]) -> Iterator[tuple[Operation, Edge]]:
-    """Yield what an operation waits for, looking through the relays that are not in `seen`."""
+def _blockers(
+    operation: Operation, seen: set[Operation], known: set[Operation]
+) -> Iterator[tuple[Operation, Edge]]:
+    """Yield what an operation waits for, looking through the relays that are in neither set."""
     frontier = [operation]
     for later in frontier:
         for blocker, edge in later.blockers.items():
             if not _is_relay(blocker):
                 yield blocker, edge
-            elif blocker not in seen:
+            elif blocker not in seen and blocker not in known:
                 seen.add(blocker)
                 frontier.append(blocker)
 

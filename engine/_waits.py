@@ -19,6 +19,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from ndflow.engine._event_loops import current_task, new_signal
+from ndflow.engine._exceptions import detach
 from ndflow.engine._failure import Failure, cancellation, raise_together
 from ndflow.engine._ledger import BY_NAME, Edge
 from ndflow.engine._monitor import is_inside, locked
@@ -59,7 +60,8 @@ _turns = _Turns()
 
 def held_by_caller(*, blocking: bool) -> list[Operation]:
     """Return the operations that cannot end while the caller waits."""
-    running = running_operation()
+    # A finalizer's context does not name the operation that it interrupts.
+    running = this_thread.worker.operation if this_thread.worker else running_operation()
     # A task or thread that an operation has started holds it only if it may owe it a `done`.
     held = [running] if running and (this_thread.queue or running.asynchronous) else []
     if _turns.tasks:
@@ -95,7 +97,7 @@ class Wait(Generic[Result]):
         self._action = action
         self._after = after
         self._failure: Failure | None = None
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []
         self._holders: list[Operation] = []
         self._operation = Operation(name, user_site(), queue, None, reads, (), (), role=SERVICE)
 
@@ -144,7 +146,7 @@ class Wait(Generic[Result]):
                 if self._failure is None:
                     self._result = self._action()
             except Exception as error:
-                self._error = error
+                self._errors[:] = [detach(error)]
             self.has_ended = True
             wake()
 
@@ -178,8 +180,8 @@ class Wait(Generic[Result]):
     def _outcome(self) -> Result:
         if self._failure:
             self._failure.throw()
-        if self._error:
-            raise self._error
+        if self._errors:
+            raise self._errors.pop()  # If it stayed, its traceback would close a cycle.
         return self._result
 
 

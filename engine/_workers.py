@@ -40,15 +40,17 @@ _Entry = tuple[int, int, int, Operation]
 class Worker:
     """What the scheduler needs to know of the thread that runs an operation."""
 
-    __slots__ = ("in_functions", "queue")
+    __slots__ = ("in_functions", "operation", "queue")
 
     def __init__(self, queue: ReadyQueue) -> None:
         self.queue = queue
         self.in_functions = False
+        self.operation: Operation | None = None
 
 
 class _ThisThread(threading.local):
     queue: ReadyQueue | None = None
+    worker: Worker | None = None
     next_pause = 0.0
 
 
@@ -62,24 +64,35 @@ def share_the_gil() -> None:
         this_thread.next_pause = time.perf_counter() + _PAUSE_EVERY_SECONDS
 
 
+def no_thread(device: Hashable) -> RuntimeError:
+    return RuntimeError(
+        f"no thread could be started for {device}; raise the limit on threads or on memory"
+    )
+
+
 class ReadyQueue:
     """Ready operations, by priority, rank and age.
 
-    `execute` runs one, and may return a successor for the same worker to run next.
+    `execute` runs one, and may return a successor for the same worker to run next. `refuse` takes
+    one that has no worker to wait for, because the system has granted no thread.
     """
 
     def __init__(
-        self, device: Hashable, execute: Callable[[Operation, Worker], Operation | None]
+        self,
+        device: Hashable,
+        execute: Callable[[Operation, Worker], Operation | None],
+        refuse: Callable[[Operation], None],
     ) -> None:
         self.device = device
         self._execute = execute
+        self._refuse = refuse
         # A device may fix its number of workers: one is enough to feed a stream.
         fixed = getattr(device, "_workers", 0)
         self._limits = SimpleNamespace(workers_per_queue=fixed) if fixed else settings
         self._heap: list[_Entry] = []
         self._deferred: list[_Entry] = []  # a second heap, of early operations
         self._sleepers: list[Alarm] = []
-        self._awake = 0
+        self._awake = self._aside = 0
         self._passes = 0
         self._numbers = itertools.count()
         # One starts now, because an interpreter that is exiting may refuse new threads.
@@ -96,6 +109,9 @@ class ReadyQueue:
             heapq.heappush(self._heap, entry)
         if self._awake < self._limits.workers_per_queue:
             self._rouse()
+            if not (self._awake or self._aside):
+                self._refuse(operation)
+                self._heap.clear()
 
     def lets_pass(self, successor: Operation) -> bool:
         """Tell whether the worker that freed `successor` may run it next, ahead of the queue."""
@@ -119,16 +135,22 @@ class ReadyQueue:
             while not sleep_on(alarm, min(RETRY_SECONDS, max(deadline - time.monotonic(), 0))):
                 if time.monotonic() >= deadline:
                     return False
-                if not self._awake:  # The system may have refused the spare thread.
-                    locked(self._count_awake, 0)
+                if not self._awake and locked(self._is_stranded):
+                    raise no_thread(self.device)
             return True
         finally:
             locked(self._count_awake, 1)
 
     def _count_awake(self, change: int) -> None:
         self._awake += change
+        self._aside -= change
         if self._heap or self._deferred:
             self._rouse()
+
+    def _is_stranded(self) -> bool:
+        """Ask again for the spare thread, and tell whether ready work is still left without one."""
+        self._count_awake(0)
+        return bool(self._heap or self._deferred) and not self._awake
 
     def _rouse(self) -> None:
         if self._awake >= self._limits.workers_per_queue:
@@ -169,7 +191,7 @@ class ReadyQueue:
 
     def _work(self) -> None:
         this_thread.queue = self
-        worker = Worker(self)
+        worker = this_thread.worker = Worker(self)
         ask_for_long_slices()
         alarm = Alarm()
         stalled = False
@@ -193,3 +215,4 @@ class ReadyQueue:
             stalled = operation is None and not sleep_on(alarm, patience)
             while operation is not None:
                 operation = self._execute(operation, worker)
+            worker.operation = None

@@ -98,8 +98,6 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
         view = View.of(card_of(device).pinned(host.shape, dtype), cpu(0))
     else:
         view = View.new(Type(host.shape, dtype, device))
-    if host.size > UNPOOLED_ELEMENTS:
-        view.chunk.uncharged = host.size * dtype.itemsize
     quietly(convert_into, host, out=view.buffer_to_overwrite())
     return view if view.device is device else eager.upload(view, device)
 
@@ -107,12 +105,11 @@ def upload(data: Any, dtype: DType | None, device: Device | None) -> Value:
 def _upload_sparse(data: Any, dtype: DType | None, device: Device) -> View:
     refuse_sparse_on_gpu(device, "array")
     source_dtype = check_dtype(data.dtype)
-    if is_large := data.nnz > UNPOOLED_ELEMENTS:
+    if data.nnz > UNPOOLED_ELEMENTS:
         hold_back(uploading=True)
     contents = quietly(lambda: cast(from_scipy(data), source_dtype if dtype is None else dtype))
     view = View.new(Type(contents.shape, contents.dtype, device, contents.stype))
     view.chunk.store_sparse(contents)
-    view.chunk.uncharged = contents.nbytes if is_large else 0
     return view
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from ndflow._resources import Resources, Views, lend, resolve
 from ndflow.engine._backpressure import hold_back
-from ndflow.engine._failure import RESUMABLE
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
@@ -21,6 +20,7 @@ from ndflow.ops.shapes import as_integer
 from ndflow.storage.device import Device, Gpu, card_of, choose_device, cpu
 
 _FIRST_DEVICE = cpu(0)  # the default in a new context
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _capture = capture.active.get
 
 
@@ -73,7 +73,7 @@ def _push(
     # This is written for speed: a call, or an object that outlives it, is 2% of an empty push.
     if _capture() is not None:
         capture.refuse("push", "make the function an op with nd.register_op")
-    if type(fn) is not FunctionType or fn.__code__.co_flags & RESUMABLE:
+    if type(fn) is not FunctionType or fn.__code__.co_flags & _RESUMABLE:
         _check_callable(fn)
     if type(priority) is not int:
         priority = as_integer(priority, "push: priority")

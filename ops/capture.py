@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from ndflow.engine._finalizers import SHIELDED, on_collection
 from ndflow.engine._regions import overlap
 from ndflow.engine._site import Site, user_site
 from ndflow.ops.families.views import DETACH, STRIDED
@@ -94,11 +95,13 @@ def memory_of(value: Value) -> Base:
 
 @contextmanager
 def taped(tape: object) -> Iterator[None]:
+    shield = on_collection.set(SHIELDED)  # Finalizers must be neither recorded nor captured.
     token = taping.set(tape)
     try:
         yield
     finally:
         taping.reset(token)
+        on_collection.reset(shield)
 
 
 def whole(base: Base) -> Value:
@@ -185,14 +188,14 @@ class Capture:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        token = active.set(self)
-        self._open = True
-        try:
-            with taped(None):  # The op that runs the function goes on the tape as a whole.
+        with taped(None):  # The op that runs the function goes on the tape as a whole.
+            token = active.set(self)
+            self._open = True
+            try:
                 yield
-        finally:
-            self._open = False
-            active.reset(token)
+            finally:
+                self._open = False
+                active.reset(token)
 
     def ask_if_taped(self) -> bool:
         """Tell whether a call here will be recorded, and note that the function depends on it."""

@@ -65,22 +65,29 @@ class Stains:
         stained = np.asarray(labels != self._good)
         return self._stains[labels.flat[stained.argmax()]].failure if stained.any() else None
 
+    def is_uniform(self) -> bool:
+        return self._labels is None
+
     def among(self, elements: Elements) -> list[Stain]:
+        """Even a caller that holds nothing may ask, though the answer may then be out of date."""
         if self._labels is None or elements is None:
             return list(self._stains.values())
-        return [self._stains[label] for label in self._tally(elements)]
+        return list(filter(None, map(self._stains.get, self._tally(elements))))
 
     def where(self, elements: Elements, test: Callable[[Stain | None], bool]) -> Elements:
-        """Return those of `elements` whose stain, or lack of one, passes `test`."""
+        """Return those of `elements`, which have no repeats, whose stain or lack of one passes."""
         if self._labels is None:
             return elements if test(self._stains.get(_OLDEST)) else _NO_ELEMENTS
-        passing = [label for label in (*self._stains, self._good) if test(self._stains.get(label))]
         with suppress(MemoryError):  # They then stay as they are.
-            passes = np.isin(self._labels_of(elements), passing)
+            present = [*self._tally(elements), self._good]
+            failing = [label for label in present if not test(self._stains.get(label))]
+            if not failing:
+                return elements
+            passes = np.isin(self._labels_of(elements), failing, invert=True)
             if elements is None:
                 return np.flatnonzero(passes)
             if isinstance(elements, Layout):
-                return np.unique(elements.positions(lambda all: all[passes]))
+                return elements.positions(lambda all: all[passes])
             return elements[passes]
         return _NO_ELEMENTS
 
@@ -114,7 +121,9 @@ class Stains:
     def _tally(self, elements: Elements) -> dict[int, int]:
         """Count the stained ones among `elements`, by label."""
         labels = self._labels_of(elements)
+        if labels.size and labels.min() == labels.max():  # as usual, and quick to tell
+            return {} if labels.flat[0] == self._good else {int(labels.flat[0]): labels.size}
         stained = labels[labels != self._good]
-        if stained.size and stained.min() == stained.max():  # as usual, and quicker than sorting
+        if stained.size and stained.min() == stained.max():  # quicker than sorting
             return {int(stained[0]): stained.size}
         return dict(zip(*(a.tolist() for a in np.unique(stained, return_counts=True)), strict=True))

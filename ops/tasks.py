@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ndflow.engine._failure import Failure
-from ndflow.engine._operation import FUNCTION, KERNEL, Operation
+from ndflow.engine._load import Charge
+from ndflow.engine._operation import FUNCTION, KERNEL, Operation, current_operation
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._scope import InnerScope
 from ndflow.engine._variable import Progress, failure_in
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.gpu import tasks as gpu_tasks
@@ -23,9 +26,13 @@ from ndflow.ops.sparse import fallback
 from ndflow.ops.sparse.choice import Choice
 from ndflow.ops.values import Type
 from ndflow.ops.view import Part, Select, View, creations_of, reads_of
+from ndflow.storage.chunk import Chunk
 from ndflow.storage.device import Gpu, empty_cache
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
 from ndflow.storage.sparse import Sparse
+
+# For a result whose size depends on data. Workers put off only what allocates, so it is not 0.
+_GUESSED_ELEMENTS = 8192
 
 # Floating-point results follow IEEE without warnings. NumPy keeps that mode in a context
 # variable, and entering a ready-made context costs a twentieth of `np.errstate`.
@@ -198,16 +205,43 @@ def _check_result(name: str, result: Buffer, view: View, final_shape: Shape) -> 
             raise ValueError(f"{name} returned shape {result.shape}, but infer_shape gave {shape}")
 
 
-def charge(operation: Operation, inputs: Iterable[View], outputs: Iterable[View] = ()) -> Operation:
-    """Note on an operation the new data that it keeps waiting, and the bytes that it adds."""
-    for view in inputs:
-        if view.chunk.uncharged:
-            if view.chunk.buffer is not None:
-                operation.retained += view.chunk.uncharged
-            view.chunk.uncharged = 0
+def charge(operation: Operation, inputs: Iterable[View], outputs: Sequence[View] = ()) -> Operation:
+    """Note on an operation the arrays that it keeps waiting, and the bytes that it adds."""
+    if type(operation.scope) is not InnerScope:  # Control flow limits its own lead.
+        for view in inputs:
+            chunk = view.chunk
+            if chunk.charge is None and (size := _bytes_of(chunk)):
+                chunk.charge = Charge(size)
+            if chunk.charge is not None and chunk.charge.renew():
+                operation.retained += (chunk.charge,)
+    is_known = True
     for view in outputs:
-        elements = (view.chunk.stype == DENSE and size_of(view.shape)) or 0
-        operation.size += elements * view.dtype.itemsize
-        if elements > UNPOOLED_ELEMENTS:
-            view.chunk.uncharged = elements * view.dtype.itemsize
+        elements = size_of(view.shape) if view.chunk.stype == DENSE else None
+        is_known = is_known and elements is not None
+        operation.size += (
+            _GUESSED_ELEMENTS if elements is None else elements
+        ) * view.dtype.itemsize
+    if not is_known and operation.function and not operation.asynchronous:
+        operation.function = partial(_run_and_measure, operation.function, outputs)
     return operation
+
+
+def measure(operation: Operation, outputs: Iterable[View]) -> None:
+    """Replace the guess at an operation's size, now that its outputs are there."""
+    operation.size = sum(_bytes_of(view.chunk) for view in outputs)
+
+
+def _run_and_measure(function: Callable[[], object], outputs: Sequence[View]) -> None:
+    function()
+    if operation := current_operation.get():
+        measure(operation, outputs)
+
+
+def _bytes_of(chunk: Chunk) -> int:
+    """Return the memory that a chunk has, or 0 if that is too little to count."""
+    buffer: Any = chunk.buffer
+    if buffer is None:
+        return 0
+    if chunk.stype != DENSE:
+        return buffer.contents.nbytes if buffer.contents.values.size > UNPOOLED_ELEMENTS else 0
+    return buffer.nbytes if buffer.size > UNPOOLED_ELEMENTS else 0

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndflow.engine._failure import Failure, add_note
 from ndflow.engine._ledger import Ledger
+from ndflow.engine._load import Charge
 from ndflow.engine._operation import Operation
 from ndflow.engine._regions import Box
 from ndflow.engine._scheduler import scheduler
@@ -43,8 +44,8 @@ class TrackedChunk(Chunk):
     shape_variable: Variable | None = None
     # The write to this chunk that is being held back for fusion.
     held: Held | None = None
-    # Its bytes, until the first operation that uses it has been pushed.
-    uncharged = 0
+    # For backpressure, once an operation has been pushed that finds it in memory.
+    charge: Charge | None = None
     history: Any = None  # what gradients need to know of it: see `autograd.tape`
     number: Any = None  # the value of a `constant`, so that printing a graph need not read it
 
@@ -189,7 +190,10 @@ class View(Value):
             layout = self.settled().layout
             if select is None:
                 return layout
-            return np.unique((layout or Layout.contiguous(self.chunk_shape())).positions(select))
+            positions = (layout or Layout.contiguous(self.chunk_shape())).positions(select)
+            return np.unique_counts(
+                positions
+            ).values  # It sorts, which is far quicker than hashing.
         except (IndexError, ValueError, TypeError, MemoryError, RuntimeError):
             return self._outline() if select is None else self.elements()
 

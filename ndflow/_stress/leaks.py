@@ -44,7 +44,7 @@ class Baseline:
     def _find_leak(self) -> str | None:
         if scheduler.pending:
             return f"operations are still pending\n{nd.engine.dump()}"
-        gc.collect()  # An exception and the frames of its traceback form a cycle.
+        gc.collect()  # The programs' own exceptions form cycles with their frames.
         if (extra := nd.memory_stats().in_use - self._in_use) > 0:
             return f"{extra:,} more bytes are in use than at the start"
         alive = Counter(map(type, gc.get_objects()))

@@ -117,7 +117,7 @@ class Driver:
         results = self._results
         scheduler.release_held()
         hold_back()
-        scheduler.push(tasks.charge(self._operation, self._inputs))
+        scheduler.push(tasks.charge(self._operation, self._inputs, results))
         return results
 
     # For kernels.
@@ -207,6 +207,10 @@ class Driver:
         failure = self._scope.failure
         if failure and not failure.escaped and failure.site != self.call.where:
             add_note(failure.error, f"inside {describe(self.call.op.name, self.call.where)}")
+        tasks.measure(self._operation, self._results)
+        current_scope.set(
+            self._scope.outside()
+        )  # Freeing the inputs may set off users' finalizers.
         del self._inputs, self._results, self._writes, self._shadows
         self._done(failure)
 

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -147,7 +148,7 @@ async def test_a_cancelled_entry_keeps_the_order(gate):
         async with nd.access(writes=[a]):
             pytest.fail("entered")
     a += 1
-    assert not a.is_ready()  # It still waits for the reader, which the turn had replaced.
+    assert not a.is_ready()
     gate.open()
     assert (await a).item() == 1
 
@@ -186,3 +187,71 @@ def test_misuse_is_named():
     turn = nd.access()
     with turn, pytest.raises(RuntimeError, match="already entered"), turn:
         pass
+
+
+async def give_up(**items):
+    with trio.move_on_after(0):
+        async with nd.access(**items):
+            pytest.fail("entered")
+
+
+async def test_a_turn_that_was_given_up_closes_no_cycle():
+    mine, theirs = Var(), Var()
+
+    async def other_task():
+        async with nd.access(reads=[theirs]):
+            await turn_was_given_up.wait()
+            await mine.ready()
+
+    turn_was_given_up = trio.Event()
+    async with trio.open_nursery() as nursery, nd.access(writes=[mine]):
+        nursery.start_soon(other_task)
+        await trio.testing.wait_all_tasks_blocked()
+        await give_up(writes=[theirs])
+        turn_was_given_up.set()
+        await trio.testing.wait_all_tasks_blocked()
+
+
+async def test_a_write_that_was_given_up_is_in_no_readers_way():
+    a = nd.zeros(4)
+    async with nd.access(reads=[a]), trio.open_nursery() as nursery:
+        for part in a, a[1:]:
+            nursery.start_soon(partial(give_up, writes=[part]))
+        await trio.testing.wait_all_tasks_blocked()
+        assert (await (a + 1)).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("waiting", [1, 30])
+async def test_turns_that_were_given_up_do_not_pile_up(whole, waiting):
+    a, timeouts, order = nd.zeros(4), [], []
+    part = a if whole else a[1:]
+
+    async def request(timeout):
+        with timeout:
+            async with nd.access(writes=[part]):
+                order.append(timeout)
+
+    async with trio.open_nursery() as nursery, nd.access(writes=[part]):
+        for _ in range(300):
+            timeouts.append(trio.CancelScope())
+            nursery.start_soon(request, timeouts[-1])
+            if len(timeouts) > waiting:
+                timeouts.pop(0).cancel()
+            await trio.testing.wait_all_tasks_blocked()
+        assert len(scheduler.pending) <= 1 + waiting + waiting // 6
+        assert order == []
+    assert order == timeouts
+
+
+def test_waits_that_timed_out_do_not_pile_up(gate):
+    a = nd.zeros((40, 2))
+    for part in *a, *[a] * 20:
+        gate.hold_reading(part)
+    counts = set()
+    for _ in range(100):
+        for part in a, a[:, 0], a[3]:
+            with pytest.raises(TimeoutError):
+                part.wait_to_write(0)
+        counts.add(len(scheduler.pending))
+    assert len(counts) == 1

@@ -11,10 +11,13 @@ import trio.testing
 
 import ndflow as nd
 from ndflow.engine import Var, _backpressure
+from ndflow.engine._load import load
 from ndflow.engine._operation import KERNEL, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import root_scope
-from tests.helpers import DEADLINE, LINGERING_BUFFERS, Gate, endless, occupy_worker, until
+from ndflow.engine._waits import Wait, nothing
+from ndflow.ops.view import reads_of
+from tests.helpers import DEADLINE, LINGERING_BUFFERS, Gate, endless, masked, occupy_worker, until
 
 
 def test_a_caller_is_held_back_while_the_queue_moves(monkeypatch):
@@ -272,4 +275,99 @@ async def test_an_endless_loop_over_a_large_input_shuts_nobody_out():
             endless(lambda: data[0])
             await nd.throttle()
             assert not scope.cancelled
+            scope.cancel()
+
+
+async def is_shut():
+    """Tell whether `throttle` makes a task wait."""
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(nd.throttle)
+        await trio.testing.wait_all_tasks_blocked()
+        is_waiting = bool(nursery.child_tasks)
+        nursery.cancel_scope.cancel()
+    return is_waiting
+
+
+def used_before(host):
+    nd.sort(x := nd.array(host)).wait_to_read(DEADLINE)
+    return x
+
+
+def doubled_by_loop(host):
+    return nd.while_loop(lambda x: x[0] < 2, lambda x: (None, x * 2), nd.array(host))[1]
+
+
+MAKERS = {
+    "used before": used_before,
+    "mask": masked,
+    "op on a mask": lambda host: nd.sort(masked(host)),
+    "loop": doubled_by_loop,
+    "op without a shape rule": nd.register_op("copy_of_any_shape", np.copy),
+}
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+async def test_any_array_that_waits_for_the_queue_counts(gate, maker):
+    nd.configure(max_pending_bytes=500_000)
+    stuck = gate.hold(Var())
+    for _ in range(7):
+        x = MAKERS[maker](np.ones(10_000))
+        await Wait(reads_of([x._value]), nothing).suspend()  # Its shape stays unknown.
+        nd.push(lambda buffer: None, [x, stuck])
+        nd.push(lambda buffer: None, [x], [brief := Var()])
+        await brief.ready()
+    assert await is_shut()
+
+
+@pytest.mark.parametrize("maker", ["mask", "op on a mask", "loop"])
+def test_a_result_of_unknown_size_that_comes_early_counts(gate, maker):
+    start, stuck, results = Gate(), gate.hold(1.0) + 0, []
+    source = start.hold(np.ones(10_000))
+    for _ in range(3):
+        results.append(MAKERS[maker](source))
+        nd.push(lambda *buffers: None, [results[-1], stuck])
+    start.open()
+    until(lambda: load.parked == 3 * 80_000)
+
+
+async def test_one_array_counts_once_however_many_use_it(gate):
+    nd.configure(max_pending_bytes=100_000)
+    x, stuck = nd.array(np.ones(10_000)), gate.hold(Var())
+    for _ in range(20):
+        nd.push(lambda buffer: None, [x, stuck])
+    assert not await is_shut()
+
+
+@pytest.mark.parametrize("layers", [1, 8])
+async def test_weights_that_the_program_keeps_stop_counting(layers):
+    nd.configure(max_pending_bytes=10_000)
+    weights, shut = [nd.array(np.ones(5000)) for _ in range(layers)], []
+    for _ in range(5):
+        request = Gate()
+        stuck = request.hold(Var())
+        for layer in weights:
+            nd.push(lambda buffer: None, [layer, stuck])
+        shut.append(await is_shut())
+        request.open()
+        await nd.drain()
+    assert shut == [True, *[layers > 1] * 2, False, False]
+
+
+async def test_the_steps_of_a_loop_over_a_large_state_shut_nobody_out():
+    nd.configure(max_pending_bytes=10_000, workers=1, engine="threaded")
+    arrived, release = threading.Event(), threading.Event()
+    slow = nd.register_op(
+        "slow",
+        lambda x: (arrived.set(), release.wait(DEADLINE), x)[2],
+        infer_shape=lambda i, o: (i, i),
+    )
+    async with nd.scope() as scope:
+        state = [nd.array(np.ones(10_000)) for _ in range(2)]
+        nd.while_loop(lambda x, y: y[0] > 0, lambda x, y: (None, [slow(x), y]), state)
+        assert arrived.wait(DEADLINE)
+        try:
+            with trio.fail_after(DEADLINE / 10):
+                await nd.throttle()
+        finally:
+            release.set()
             scope.cancel()

@@ -38,7 +38,6 @@ class Region:
 class Turn:
     def __init__(self, reads, writes):
         self.reads, self.writes = reads, writes
-        self.abandoned = False
         self.operation = Operation(
             "turn", ("", 0), None, None, reads, writes, asynchronous=True, role=SERVICE
         )
@@ -60,11 +59,6 @@ class Bookkeeping(RuleBasedStateMachine):
     def may_start(self, turn):
         return not any(map(turn.conflicts_with, self.turns[: self.turns.index(turn)]))
 
-    def forget_abandoned(self):
-        for turn in list(self.turns):
-            if turn.abandoned and self.may_start(turn):
-                self.turns.remove(turn)
-
     @rule(batch=st.lists(claims, min_size=1, max_size=8))
     def push(self, batch):
         for drawn in batch:
@@ -81,25 +75,28 @@ class Bookkeeping(RuleBasedStateMachine):
     @precondition(lambda self: self.turns)
     @rule(data=st.data())
     def withdraw_any(self, data):
-        self.end(data.draw(st.sampled_from([turn for turn in self.turns if not turn.abandoned])))
+        self.end(data.draw(st.sampled_from(self.turns)))
 
     def end(self, turn):
         scheduler.atomically(scheduler.withdraw, turn.operation)
-        # Its writes keep their place until their turn has come.
-        turn.abandoned, turn.reads = True, []
-        self.forget_abandoned()
+        self.turns.remove(turn)
 
     @invariant()
     def exactly_those_that_may_start_have(self):
-        live = [turn for turn in self.turns if not turn.abandoned]
-        started = [turn.operation.state == RUNNING for turn in live]
-        assert started == list(map(self.may_start, live))
+        started = [turn.operation.state == RUNNING for turn in self.turns]
+        assert started == list(map(self.may_start, self.turns))
 
     def teardown(self):
-        for turn in [turn for turn in self.turns if not turn.abandoned]:
+        for turn in list(self.turns):
             self.end(turn)
         for ledger in (variable.ledger for variable in self.variables):
-            parts = ledger.writer, ledger.readers, ledger.parts_read, ledger.parts_written
+            parts = (
+                ledger.writer,
+                ledger.readers,
+                ledger.turns,
+                ledger.parts_read,
+                ledger.parts_written,
+            )
             assert not any([ledger, *parts])
         assert not [other for other in scheduler.pending if other.name in ("turn", "join")]
 

@@ -1,11 +1,18 @@
 import asyncio
 import dataclasses
+import gc
+import re
+import traceback
+from contextlib import suppress
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
+import trio
 
 import ndflow as nd
 from ndflow.engine import Var
-from tests.helpers import DEADLINE, fail, notes, this_line
+from tests.helpers import DEADLINE, fail, masked, notes, this_line, until
 
 
 def raises(error):
@@ -137,3 +144,174 @@ async def coroutine():
 def test_bad_arguments_raise_at_the_call(call, expected, message):
     with pytest.raises(expected, match=message):
         call()
+
+
+def failed_push(x):
+    nd.push(lambda buffer: {}[x.dtype], writes=[x])  # Its closure holds the array too.
+
+
+def failed_chain(x):
+    def function(buffer):
+        try:
+            raise OSError
+        except OSError as cause:
+            error = KeyError(x.dtype)
+            raise error from cause
+
+    nd.push(function, writes=[x])
+
+
+def failed_loop(x):
+    index = nd.array([10**6])
+    x += nd.while_loop(lambda y: y[0] > 0, lambda y: (None, y + y[index]), x)[1]
+
+
+def leave_scope(x):
+    with nd.scope():
+        failed_push(x)
+
+
+def awaited(x):
+    async def is_failed():  # An error that leaves `trio.run` is in a cycle of trio's.
+        with suppress(KeyError):
+            await x
+            return False
+        return True
+
+    failed_push(x)
+    if trio.run(is_failed):
+        raise KeyError
+
+
+def clear(x):
+    until(x.is_ready)
+    x.clear_error()
+
+
+REQUESTS = {
+    "read": lambda x: (failed_push(x), x.asnumpy()),
+    "await": awaited,
+    "cause": lambda x: (failed_chain(x), x.asnumpy()),
+    "kernel": lambda x: (x + x[nd.array([10**6])]).asnumpy(),
+    "loop": lambda x: (failed_loop(x), x.asnumpy()),
+    "late index": lambda x: masked(x)[10**6, ...].asnumpy(),
+    "waitall": lambda x: (failed_push(x), nd.waitall()),
+    "scope": leave_scope,
+    "access": lambda x: (failed_push(x), nd.access([x]).__enter__()),
+    "clear_error": lambda x: (failed_push(x), clear(x)),
+}
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_failed_request_frees_its_arrays_without_the_garbage_collector(kind):
+    gc.disable()
+    try:
+        with nd.cpu(40 + list(REQUESTS).index(kind)):
+            try:
+                REQUESTS[kind](nd.array(np.ones(10_000)))
+            except LookupError:
+                pass
+            else:
+                pytest.fail("did not raise")
+            until(lambda: nd.memory_stats().in_use == 0)
+    finally:
+        gc.enable()
+
+
+class Custom(Exception):
+    __slots__ = ("slot",)
+
+    def __init__(self, code, *, detail):
+        super().__init__(f"code {code}")
+        self.slot, self.detail = code, detail
+
+
+@pytest.mark.parametrize(
+    ("error", "names"),
+    [
+        (Custom(7, detail=[]), ["slot", "detail"]),
+        (FileNotFoundError(2, "missing", "name"), ["errno", "filename", "filename2"]),
+        (OSError("plain"), ["errno"]),
+        (UnicodeDecodeError("utf-8", b"abc", 1, 2, "bad"), ["object", "start", "end"]),
+        (ExceptionGroup("many", [KeyError(1)]), ["exceptions"]),
+        (SyntaxError("bad", ("file", 1, 2, "text")), ["lineno"]),
+        (SystemExit(3), ["code"]),
+    ],
+)
+def test_each_reader_gets_an_equal_exception_of_its_own(error, names):
+    variable, caught = Var(), []
+    error.__cause__ = ValueError()
+    nd.push(raises(error), writes=[variable])
+    for _ in range(2):
+        with pytest.raises(type(error)) as raised:
+            variable.wait_to_read(DEADLINE)
+        caught.append(raised.value)
+    caught[0].add_note("the first reader's")
+    assert (type(caught[1]), str(caught[1])) == (type(error), str(error))
+    for name in [*names, "args", "__cause__", "__suppress_context__"]:
+        assert getattr(caught[1], name) == getattr(error, name)
+    text = "".join(traceback.format_exception(caught[1]))
+    assert re.search(r"in function\n.*raise error", text)
+    assert "the first reader's" not in text
+
+
+def test_a_done_that_is_dropped_fails_its_operation():
+    variable = Var()
+    nd.push_async(lambda done: None, writes=[variable], name="forgetful")
+    with pytest.raises(RuntimeError, match=r"done\(\) was not called") as caught:
+        variable.wait_to_read(DEADLINE)
+    assert "forgetful" in notes(caught)
+
+
+def test_a_finalizer_may_call_a_done_that_is_collected_with_it():
+    class Owner:
+        def __init__(self, done):
+            self.done, self.cycle = done, self
+
+        def __del__(self):
+            self.done()
+
+    variable = Var()
+    nd.push_async(Owner, writes=[variable])
+    until(lambda: (gc.collect(), "Owner" not in nd.engine.dump())[1])
+    variable.wait_to_read(DEADLINE)
+
+
+@pytest.fixture
+def refuse_threads(monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("can't start new thread")
+
+    return lambda: monkeypatch.setattr(
+        "ndflow.engine._workers._thread", Mock(start_new_thread=refuse)
+    )
+
+
+def test_work_fails_while_its_device_can_get_no_worker(gate, refuse_threads, monkeypatch):
+    nd.configure(engine="threaded")
+    variable = gate.hold(Var())
+    until(lambda: "waits for done" in nd.engine.dump())
+    refuse_threads()
+    with nd.cpu(60):
+        for _ in range(2000):
+            nd.push(lambda: None, writes=[variable])
+        gate.open()
+        for item in variable, nd.sort(nd.array(np.ones(10_000))):
+            with pytest.raises(RuntimeError, match=r"no thread could be started for cpu\(60\)"):
+                item.wait_to_read(DEADLINE)
+        nd.waitall()
+        monkeypatch.undo()
+        assert nd.sort(nd.ones(10_000)).sum().item() == 10_000
+
+
+def test_a_function_that_waits_raises_if_no_thread_can_take_its_place(refuse_threads, monkeypatch):
+    nd.configure(workers=1, engine="threaded")
+    monkeypatch.setattr("ndflow.engine._workers.RETRY_SECONDS", 0.01)
+
+    def function():
+        refuse_threads()
+        nd.sort(nd.ones(10_000)).wait_to_read(DEADLINE)
+
+    nd.push(function, device=nd.cpu(61))
+    with pytest.raises(RuntimeError, match="no thread could be started"):
+        nd.waitall()

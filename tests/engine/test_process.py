@@ -35,7 +35,8 @@ def test_exit_finishes_queued_work():
 def test_exit_reports_unread_failures_and_stuck_work():
     result = run_python("""
         nd.push(lambda: {}["lost"])
-        nd.push_async(lambda done: None, writes=[stuck := nd.engine.Var()], name="forgetful")
+        kept = []
+        nd.push_async(kept.append, writes=[stuck := nd.engine.Var()], name="forgetful")
         nd.push(stuck.wait_to_read)
         nd.while_loop(lambda i: i >= 0, lambda i: (None, [i]), [0])
     """)
@@ -288,7 +289,7 @@ def test_exit_waits_for_asynchronous_work_while_it_moves_but_not_for_daemon_thre
                 time.sleep(0.1)
                 callbacks.get()()
                 if exiting:
-                    nd.push_async(lambda done: None, writes=[backlog])
+                    nd.push_async(exiting.append, writes=[backlog])
 
         exiting = []
         threading.Thread(target=device, daemon=True).start()
@@ -315,3 +316,58 @@ def test_ctrl_c_in_a_nursery_counts_as_ctrl_c():
         trio.run(main)
     """)
     assert "at exit, this had not ended: operation 'stuck'" in result.stderr
+
+
+def test_work_may_use_an_executor_at_exit():
+    result = run_python("""
+        import concurrent.futures, threading
+        executor, order = concurrent.futures.ThreadPoolExecutor(1), nd.engine.Var()
+        ending, shutdown = threading.Event(), threading._shutdown
+        threading._shutdown = lambda: (ending.set(), shutdown())
+        nd.push(ending.wait, writes=[order])
+        for _ in range(20):
+            nd.push_async(lambda done: executor.submit(done), writes=[order])
+        nd.push(lambda: print("all done"), [order])
+    """)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "all done\n", "")
+
+
+def test_a_function_that_keeps_pushing_itself_does_not_block_exit():
+    result = run_python("""
+        import atexit, concurrent.futures.thread, threading
+        from ndflow.engine import _lifecycle
+        _lifecycle._GRACE_SECONDS = 0.2
+        ending = threading.Event()
+        atexit.register(ending.set)
+
+        def again():
+            nd.push(again)
+
+        def count_down(left):
+            ending.wait()
+            nd.push(lambda: count_down(left - 1)) if left else print("all done")
+
+        nd.push(again)
+        nd.push(lambda: count_down(3))
+    """)
+    assert (result.returncode, result.stdout) == (0, "all done\n")
+    assert "kept pushing" in result.stderr
+    assert "operation 'again'" in result.stderr
+
+
+@needs_fork
+def test_a_child_that_was_forked_in_a_cancelled_scope_computes_once_it_has_left_it():
+    result = run_python("""
+        import os
+        with nd.scope() as scope:
+            scope.cancel()
+            if os.fork():
+                os.wait()
+                os._exit(0)
+            try:
+                nd.ones(2).sum().item()
+            except nd.Cancelled:
+                print("cancelled")
+        print(nd.ones(2).sum())
+    """)
+    assert (result.stdout, result.stderr) == ("cancelled\n2.0\n", "")

@@ -1,7 +1,10 @@
 import asyncio
 import contextvars
 import gc
+import itertools
+import operator
 import queue
+import sys
 import threading
 
 import numpy as np
@@ -337,3 +340,30 @@ def test_a_scope_may_be_cancelled_before_it_is_entered():
     with scope:
         x = gate.hold([1.0]) + 1
     assert_cancelled(x)
+
+
+@pytest.mark.parametrize("pusher", ["outsider", "spared", "wait"])
+def test_a_push_costs_no_more_as_work_piles_up_beside_a_cancelled_scope(gate, pusher):
+    outside, a, stuck = contextvars.copy_context(), nd.zeros((900, 2)), gate.hold([1.0, 1.0])
+
+    def count_calls(function):
+        calls = itertools.count()
+        sys.setprofile(lambda *event: next(calls))
+        function()
+        sys.setprofile(None)
+        return next(calls)
+
+    def pushes(rows):
+        for row in rows:
+            a[row] = stuck
+            a[:, 0].is_ready() if pusher == "wait" else nd.push(lambda _: None, [a[:, 0]], [log])
+
+    log, run = Var(), operator.call if pusher == "spared" else outside.run
+    with nd.scope() as scope:
+        stuck + 1
+        scope.cancel()
+        run(pushes, range(50))
+        early = count_calls(lambda: run(pushes, range(50, 100)))
+        run(pushes, range(100, 850))
+        late = count_calls(lambda: run(pushes, range(850, 900)))
+    assert late < 1.5 * early

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from tests.helpers import DEADLINE, LARGE, assert_same, fail, masked, notes
+from ndflow.engine._monitor import is_inside
+from ndflow.ops.stains import Stains
+from tests.helpers import DEADLINE, LARGE, assert_same, cpu_only, fail, masked, notes
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -102,3 +104,25 @@ def test_a_power_that_fails_midway_has_written_nothing(any_engine):
     assert_failed(w, ValueError)
     w.clear_error()
     assert_same(w, np.array([2, 3, 4]))
+
+
+@cpu_only
+@pytest.mark.parametrize("part", [np.s_[...], np.s_[::-1, 1:]], ids=["whole", "view"])
+def test_it_holds_the_engines_lock_for_a_piece_at_a_time(monkeypatch, part):
+    a, labels_of, sizes = nd.ones((700, 1000)), Stains._labels_of, []
+    a[1:] = fail([1.0])
+    fail(a[0, 5:6], "half written")
+
+    def spy(stains, elements):
+        labels = labels_of(stains, elements)
+        sizes.append(labels.size if is_inside() else 0)
+        return labels
+
+    monkeypatch.setattr(Stains, "_labels_of", spy)
+    with pytest.raises(KeyError, match="half written"):
+        a[part].clear_error()
+    monkeypatch.undo()
+    assert max(sizes) <= 2**18
+    assert_failed(a[0, 5:6])
+    a[0, 5] = 1
+    assert_same(a[part], np.ones((700, 1000))[part])
