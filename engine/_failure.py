@@ -104,6 +104,7 @@ class Unseen(dict[Failure, bool]):
 def raise_together(errors: list[BaseException]) -> None:
     """Raise one error as itself, and several as a group."""
     if len(errors) == 1:
-        raise errors.pop()  # If it stayed, its traceback would close a cycle.
+        # If it stayed in the list, its traceback would close a cycle.
+        raise errors.pop()
     if errors:
         raise BaseExceptionGroup(f"{len(errors)} operations failed", errors)

@@ -142,6 +142,11 @@ class Operation:
     def is_live(self) -> bool:
         return self.state != FINISHED
 
+    def make_room_for_failure(self) -> None:
+        """It may print, so call it outside the lock."""
+        if self.scope is not None:
+            self.scope.nearest_open().unseen.report_excess()
+
     def awaits_done(self) -> bool:
         """Tell whether its function has returned, and all that it lacks is a call of `done`."""
         has_returned = self.state == RUNNING and self.function is None

@@ -12,16 +12,16 @@ Invariants:
 
 from __future__ import annotations
 
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from typing import Any
 
+from ndflow.engine._done import Done
 from ndflow.engine._failure import Cancelled, Failure, cancellation
 from ndflow.engine._finalizers import SHIELDED, on_collection, releaser
 from ndflow.engine._handover import Handover, overtake
-from ndflow.engine._ledger import Edge
+from ndflow.engine._ledger import BEFORE_WRITE, Edge
 from ndflow.engine._lingering import pace
 from ndflow.engine._load import load
 from ndflow.engine._monitor import Monitor
@@ -350,7 +350,7 @@ class Scheduler(Monitor[Operation]):
         operation: Operation,
         failure: Failure | None,
         progress: Progress,
-        done: _Done | None,
+        done: Done | None,
         worker: Worker,
     ) -> Operation | None:
         """End a worker's part in an operation, and return the one that it should run next."""
@@ -398,14 +398,14 @@ class Scheduler(Monitor[Operation]):
             if operation.role != KERNEL:
                 progress = _TOUCHED
             if operation.asynchronous:
-                done = _Done(operation)
+                done = Done(self, operation)
             # A context of its own: no mode leaks from one operation to the next.
             failure = self.context.copy().run(_call, operation, done, worker)
         operation.function = None
         if operation.event:
             operation.event.end()
         if failure:
-            _make_room_for_failure(operation)
+            operation.make_room_for_failure()
         return self.atomically(self._go_on, operation, failure, progress, done, worker)
 
 
@@ -415,7 +415,8 @@ def _unfinished(blockers: dict[Operation, Edge]) -> dict[Operation, Edge]:
     for blocker, edge in blockers.items():
         while blocker.state == FINISHED and blocker.role == JOIN and blocker.awaited:
             (blocker,) = blocker.awaited
-        if blocker.state != FINISHED:
+        is_reader = edge == BEFORE_WRITE and blocker.role != JOIN
+        if blocker.state != FINISHED and (blocker.reads or not is_reader):  # It may be dropped.
             found[blocker] = found.get(blocker, 0) | edge
     return found
 
@@ -431,12 +432,7 @@ def _cancellation(operation: Operation) -> Failure:
     return Failure(cancellation(), operation.name, operation.site)
 
 
-def _make_room_for_failure(operation: Operation) -> None:
-    if operation.scope is not None:
-        operation.scope.nearest_open().unseen.report_excess()
-
-
-def _call(operation: Operation, done: _Done | None, worker: Worker) -> Failure | None:
+def _call(operation: Operation, done: Done | None, worker: Worker) -> Failure | None:
     current_operation.set(operation)
     if operation.scope is not root_scope and operation.scope is not None:
         current_scope.set(operation.scope.outside())
@@ -454,71 +450,6 @@ def _call(operation: Operation, done: _Done | None, worker: Worker) -> Failure |
     except BaseException as error:
         return Failure(error, operation.name, operation.site)
     return None
-
-
-class _Done:
-    """The callback of an asynchronous operation.
-
-    The operation ends when its function has both returned and called this, or when it raises.
-    So an error raised after `done()` is still its outcome.
-    """
-
-    __slots__ = ("_calls", "_last_word", "_operation", "_raised", "_returned")
-
-    def __init__(self, operation: Operation) -> None:
-        self._operation = operation
-        self._calls: list[Failure | None] = []
-        self._raised: Failure | None = None
-        self._returned = False
-
-    def __call__(self, error: BaseException | Failure | None = None) -> None:
-        operation = self._operation
-        if error is not None and not isinstance(error, BaseException | Failure):
-            error = TypeError(f"done() takes an exception or nothing, got {error!r}")
-        if isinstance(error, BaseException):
-            error = Failure(error, operation.name, operation.site)
-        if self._calls:
-            raise RuntimeError(f"done() was called twice for operation '{operation.name}'")
-        if error:
-            _make_room_for_failure(operation)
-        scheduler.atomically(self.note, error, True)
-
-    def __del__(self) -> None:
-        # A finalizer in the same garbage may yet call this. A new object outlasts them all.
-        if hasattr(self, "_returned") and self._operation.awaits_done() and not self._raised:
-            self._last_word = _Abandonment(self._operation)
-
-    def note(self, failure: Failure | None, is_call: bool) -> None:
-        """The step for a call of `done`, or for the function's return."""
-        if is_call:
-            self._calls.append(failure)
-            self._operation.asynchronous = False  # It needs nothing more from outside.
-        else:
-            self._returned, self._raised = True, failure
-        operation = self._operation
-        outcome = (self._calls[0] if self._calls else None) or self._raised
-        if self._returned and (self._calls or outcome):
-            # An operation that has ended already, or was failed by a fork, writes nothing more.
-            is_untouched = outcome and operation.role == KERNEL
-            scheduler.retire(operation, outcome, _UNTOUCHED if is_untouched else _TOUCHED)
-            if failure and failure is not outcome and operation.scope:
-                operation.scope.nearest_open().keep(failure, operation.age)
-
-
-class _Abandonment:
-    """As it dies, it fails an operation whose `done` nobody can call any more."""
-
-    def __init__(self, operation: Operation) -> None:
-        self._operation = operation
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        operation = self._operation
-        # Once Python is going down, a worker may be frozen with the lock.
-        if not is_finalizing() and operation.awaits_done():
-            error = RuntimeError("done() was not called, and nothing refers to it any more")
-            failure = Failure(error, operation.name, operation.site)
-            _make_room_for_failure(operation)
-            scheduler.atomically(scheduler.retire, operation, failure, _TOUCHED)
 
 
 scheduler = Scheduler()

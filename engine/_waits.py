@@ -181,7 +181,8 @@ class Wait(Generic[Result]):
         if self._failure:
             self._failure.throw()
         if self._errors:
-            raise self._errors.pop()  # If it stayed, its traceback would close a cycle.
+            # If it stayed in the list, its traceback would close a cycle.
+            raise self._errors.pop()
         return self._result
 
 

@@ -1,6 +1,6 @@
 """A state machine over the scheduler's links, against a model that compares sets of cells.
 
-Every operation is a turn, which starts when it may and ends when the machine says. So there are no
+Every operation starts when it may and ends when the machine says, as a turn does. So there are no
 threads, and what has started must be exactly what the model says may start.
 """
 
@@ -12,7 +12,7 @@ from hypothesis import settings
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from ndflow.engine import _regions
-from ndflow.engine._operation import RUNNING, SERVICE, Operation
+from ndflow.engine._operation import FUNCTION, RUNNING, SERVICE, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import root_scope
 from ndflow.engine._variable import Variable
@@ -23,6 +23,7 @@ ranges = st.integers(0, SIDE - 1).flatmap(
     lambda low: st.tuples(st.just(low), st.just(low + 1) | st.integers(low + 1, SIDE))
 )
 boxes = st.one_of(st.tuples(ranges, ranges), st.tuples(ranges, st.just((0, SIDE))), st.none())
+roles = st.sampled_from([FUNCTION, SERVICE])
 claims = st.lists(st.tuples(st.integers(0, 1), boxes, st.booleans()), min_size=1, max_size=2)
 
 
@@ -36,10 +37,11 @@ class Region:
 
 
 class Turn:
-    def __init__(self, reads, writes):
+    def __init__(self, reads, writes, role):
         self.reads, self.writes = reads, writes
+        self.abandoned = False
         self.operation = Operation(
-            "turn", ("", 0), None, None, reads, writes, asynchronous=True, role=SERVICE
+            "turn", ("", 0), None, None, reads, writes, asynchronous=True, role=role
         )
 
     def conflicts_with(self, other):
@@ -59,11 +61,16 @@ class Bookkeeping(RuleBasedStateMachine):
     def may_start(self, turn):
         return not any(map(turn.conflicts_with, self.turns[: self.turns.index(turn)]))
 
-    @rule(batch=st.lists(claims, min_size=1, max_size=8))
+    def forget_abandoned(self):
+        for turn in list(self.turns):
+            if turn.abandoned and self.may_start(turn):
+                self.turns.remove(turn)
+
+    @rule(batch=st.lists(st.tuples(claims, roles), min_size=1, max_size=8))
     def push(self, batch):
-        for drawn in batch:
+        for drawn, role in batch:
             regions = [(Region(self.variables[i], box), writing) for i, box, writing in drawn]
-            turn = Turn([r for r, w in regions if not w], [r for r, w in regions if w])
+            turn = Turn([r for r, w in regions if not w], [r for r, w in regions if w], role)
             self.turns.append(turn)
             scheduler.push(turn.operation)
 
@@ -75,19 +82,24 @@ class Bookkeeping(RuleBasedStateMachine):
     @precondition(lambda self: self.turns)
     @rule(data=st.data())
     def withdraw_any(self, data):
-        self.end(data.draw(st.sampled_from(self.turns)))
+        self.end(data.draw(st.sampled_from([turn for turn in self.turns if not turn.abandoned])))
 
     def end(self, turn):
         scheduler.atomically(scheduler.withdraw, turn.operation)
-        self.turns.remove(turn)
+        # A function's writes keep their place until their turn has come. A wait's do not.
+        turn.abandoned, turn.reads = True, []
+        if turn.operation.role == SERVICE:
+            turn.writes = []
+        self.forget_abandoned()
 
     @invariant()
     def exactly_those_that_may_start_have(self):
-        started = [turn.operation.state == RUNNING for turn in self.turns]
-        assert started == list(map(self.may_start, self.turns))
+        live = [turn for turn in self.turns if not turn.abandoned]
+        started = [turn.operation.state == RUNNING for turn in live]
+        assert started == list(map(self.may_start, live))
 
     def teardown(self):
-        for turn in list(self.turns):
+        for turn in [turn for turn in self.turns if not turn.abandoned]:
             self.end(turn)
         for ledger in (variable.ledger for variable in self.variables):
             parts = (

@@ -128,31 +128,31 @@ def test_outside_ndflows_blocks_finalizers_keep_their_context():
 
 
 def test_a_collection_runs_no_python_code_in_which_ctrl_c_would_be_lost():
-    calls, others = [], gc.callbacks[1:]
+    calls, callbacks = [], list(gc.callbacks)
     with nd.scope():
-        del gc.callbacks[1:]  # Hypothesis has one.
+        gc.callbacks[:] = [hook for hook in callbacks if "hypothesis" not in hook.__module__]
         gc.collect(0)
         sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
         gc.collect(0)
         sys.setprofile(None)
-        gc.callbacks += others
+        gc.callbacks[:] = callbacks
     assert calls == []
 
 
 def test_leaving_a_cancelled_scope_lets_finalizers_push_into_a_full_queue():
     result = run_python("""
-        import faulthandler, queue, weakref
+        import faulthandler, functools, queue, weakref
+        from ndflow.engine._settings import settings
         faulthandler.dump_traceback_later(20, exit=True)
         callbacks, x, log = queue.SimpleQueue(), nd.zeros(3), []
         nd.push_async(lambda buffer, done: callbacks.put(done), writes=[x])
         with nd.scope() as scope:
             results = [x + 1 for _ in range(8)]
-            function = lambda buffer: None
+            function = functools.partial(id)
             weakref.finalize(function, nd.push, lambda: log.append("pushed"))
             nd.push(function, [x])
             del function
             results += [x + 1 for _ in range(8)]
-            from ndflow.engine._settings import settings
             settings.max_pending_ops = 4
             scope.cancel()
         callbacks.get()()

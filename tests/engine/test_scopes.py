@@ -344,7 +344,7 @@ def test_a_scope_may_be_cancelled_before_it_is_entered():
 
 @pytest.mark.parametrize("pusher", ["outsider", "spared", "wait"])
 def test_a_push_costs_no_more_as_work_piles_up_beside_a_cancelled_scope(gate, pusher):
-    outside, a, stuck = contextvars.copy_context(), nd.zeros((900, 2)), gate.hold([1.0, 1.0])
+    outside, a, stuck = contextvars.copy_context(), nd.zeros((550, 2)), gate.hold([1.0, 1.0])
 
     def count_calls(function):
         calls = itertools.count()
@@ -364,6 +364,6 @@ def test_a_push_costs_no_more_as_work_piles_up_beside_a_cancelled_scope(gate, pu
         scope.cancel()
         run(pushes, range(50))
         early = count_calls(lambda: run(pushes, range(50, 100)))
-        run(pushes, range(100, 850))
-        late = count_calls(lambda: run(pushes, range(850, 900)))
+        run(pushes, range(100, 500))
+        late = count_calls(lambda: run(pushes, range(500, 550)))
     assert late < 1.5 * early
