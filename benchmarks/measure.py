@@ -26,6 +26,8 @@ LEAST_MILLISECONDS = 2000
 def measure(workload_name: str, library_name: str, expected: str) -> dict[str, Any]:
     workload, library = WORKLOADS[workload_name], LIBRARIES[library_name]()
     function = library.prepare(functools.partial(workload.run, library), workload.jit)
+    if workload.compiled and library_name == "ndflow":
+        function = library.module.compile(function)
     inputs = [library.from_host(host) for host in workload.inputs()]
     library.wait(inputs)
 

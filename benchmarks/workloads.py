@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Workload:
     rivals: tuple[str, ...]
     peers: tuple[str, ...] = PEERS
     jit: bool = True  # whether JAX compiles it whole
+    compiled: bool = False  # whether ndflow does
     bounds: tuple[float, float] = (0, 1)  # of the inputs
 
     def inputs(self) -> list[Any]:
@@ -60,8 +62,8 @@ def independent(library: Library, *arrays: Any) -> list[Any]:
     return [library.sort(array) for array in arrays]
 
 
-def small_loop(library: Library, z: Any, y: Any) -> list[Any]:
-    return [library.iterate(lambda z: z * 0.5 + y, z, 5000)]
+def small_loop(library: Library, z: Any, y: Any, steps: int = 5000) -> list[Any]:
+    return [library.iterate(lambda z: z * 0.5 + y, z, steps)]
 
 
 def lstm(library: Library, rows: Any, wx: Any, wh: Any, bias: Any, *states: Any) -> list[Any]:
@@ -89,7 +91,7 @@ def _recurrent(run: Any, sizes: tuple[int, int, int], target: float, *rivals: st
     steps, batch, width = sizes
     shapes = [(steps, batch, width), *[(width, 4 * width)] * 2, (4 * width,), *[(batch, width)] * 2]
     peers = ("torch", "jax") if run is lstm_grad else ("numpy", "torch", "jax")
-    return Workload(run, shapes, target, rivals or peers, peers, bounds=(-0.1, 0.1))
+    return Workload(run, shapes, target, rivals or peers, peers, compiled=True, bounds=(-0.1, 0.1))
 
 
 _SMALL, _WIDE = (200, 1, 64), (100, 32, 256)
@@ -101,7 +103,12 @@ WORKLOADS = {
     "stencil": Workload(stencil, [(1500, 1500)], 0.6, PEERS),
     "mask": Workload(mask, [(500_000, 16)], 0.7, PEERS, jit=False),
     "independent": Workload(independent, [(2**20,)] * 16, 0.57, ("numpy",), ("numpy", "dask")),
-    "small_loop": Workload(small_loop, [(16,)] * 2, 1.0, ("jax",), ("numpy", "torch", "jax")),
+    "small_loop": Workload(
+        small_loop, [(16,)] * 2, 1.0, ("jax",), ("numpy", "torch", "jax"), compiled=True
+    ),
+    "long_loop": Workload(
+        partial(small_loop, steps=10**6), [(16,)] * 2, 1.0, ("jax",), ("jax",), compiled=True
+    ),
     "lstm_small": _recurrent(lstm, _SMALL, 0.8, "jax"),
     "lstm_small_grad": _recurrent(lstm_grad, _SMALL, 0.8, "jax"),
     "lstm_wide": _recurrent(lstm, _WIDE, 0.9),

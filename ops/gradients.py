@@ -34,7 +34,7 @@ class Pull(NamedTuple):
     outputs: Sequence[Array]
     attributes: dict[str, Any]
     wanted: Sequence[bool]
-    # Returns an array with the type of the input at a position. Its elements must not be read.
+    # Returns zeros with the type of the input at a position. On a GPU they must not be read.
     like: Callable[[int], Array]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -52,6 +52,11 @@ class Graph:
     outputs: tuple[int, ...]
     # The slots that are read as scalars, or as Python numbers.
     kinds: Mapping[int, Kind] = attrs.Factory(dict)
+
+    @cached_property
+    def notes(self) -> dict[object, Any]:
+        """What a compiler has worked out about it, to be found again."""
+        return {}
 
     @cached_property
     def is_random(self) -> bool:

@@ -49,7 +49,7 @@ def zeros(outline: Outline, restore: Restore) -> Value:
 
 
 def template(outline: Outline, restore: Restore) -> Array:
-    """Return an array that only lends its type. With a known shape, it takes no memory."""
+    """Return zeros that lend their type. With a known shape, they are one zero on the host."""
     return wrap(outline.blank(restore) if outline.description else _repeated_zero(outline.type))
 
 

@@ -88,6 +88,6 @@ class CapturedFunction:
             writes = [*(arguments[position] for position in self._written), *self._writes]
             for view in writes:
                 dispatch.announce_write(view, COMPILED.name, call.site, is_whole=False)
-            driver = Driver(call, dispatch.as_views(inputs))
+            driver = Driver(call, dispatch.as_views(inputs), is_compiled=True)
             results = driver.push([*arguments, *self._reads], writes)
         return [value.with_kind(kind) for value, kind in zip(results, self._kinds, strict=True)]

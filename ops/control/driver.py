@@ -85,7 +85,10 @@ class _PossibleWrite(Part):
 
 
 class Driver:
-    def __init__(self, call: Call, inputs: Sequence[View], path: Path = ()) -> None:
+    def __init__(
+        self, call: Call, inputs: Sequence[View], path: Path = (), *, is_compiled: bool = False
+    ) -> None:
+        self.is_compiled = is_compiled  # It is part of a compiled function, and so will run again.
         self.call = call
         self.path = path  # the step numbers of the loops around this op
         self.interface: Interface = call.attributes["interface"]
@@ -101,12 +104,12 @@ class Driver:
         sources = reads_of(operands)
         shapes = [access for view in (*reads, *writes) for access in view.prerequisites()]
         self._writes = list(map(_PossibleWrite, writes))
-        self._device = (self._inputs or self._results)[0].device
+        self.device = (self._inputs or self._results)[0].device
         op = self.call.op
         self._operation = Operation(
             op.name,
             self.call.where,
-            self._device,
+            self.device,
             self._start,
             [*sources, *shapes, *reads],
             [*creations_of(self._results), *self._writes],
@@ -127,7 +130,8 @@ class Driver:
         slots = dict(zip(graph.inputs, inputs, strict=True))
         for node, expired in zip(graph.nodes, graph.expiries, strict=True):
             try:
-                outputs = _start_node(node, [slots[slot] for slot in node.inputs], graph, path)
+                given = [slots[slot] for slot in node.inputs]
+                outputs = _start_node(node, given, graph, path, self.is_compiled)
             except Exception as error:
                 self.fail(_failure(error, node.call))
                 raise _Failed from None
@@ -199,7 +203,7 @@ class Driver:
         if pause is not None:
             name = f"{self.call.op.name} (resumed)"
             resumption = Operation(
-                name, self.call.where, self._device, self._resume, sources=(), role=SERVICE
+                name, self.call.where, self.device, self._resume, sources=(), role=SERVICE
             )
             self._operation.awaited = (resumption,)
             pause(resumption)
@@ -301,7 +305,9 @@ def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
     return view
 
 
-def _start_node(node: Node, inputs: list[View], graph: Graph, path: Path) -> list[View]:
+def _start_node(
+    node: Node, inputs: list[View], graph: Graph, path: Path, is_compiled: bool
+) -> list[View]:
     call: Call = node.call
     op = call.op
     if isinstance(op, ViewOp):
@@ -314,7 +320,7 @@ def _start_node(node: Node, inputs: list[View], graph: Graph, path: Path) -> lis
         eager.write(call.attributes["write"], target, others[sum(s.call.late for s in steps) :])
         return inputs[:1]
     if isinstance(op, ControlOp):
-        driver = Driver(call, inputs, path)
+        driver = Driver(call, inputs, path, is_compiled=is_compiled)
         closures = inputs[driver.interface.operands :]
         written = [closures[position] for position in driver.interface.written]
         return driver.push(closures, written) + written

@@ -9,21 +9,29 @@ from typing import Any
 
 from ndflow.engine._failure import Failure
 from ndflow.engine._scheduler import scheduler
+from ndflow.engine._settings import settings
 from ndflow.ops import eager
 from ndflow.ops.control.driver import ControlOp, Driver, Steps
 from ndflow.ops.families.indexing import ASSIGN, INDEX
-from ndflow.ops.gpu.loops import LoopKernel, Parts, kernel_for_loop
+from ndflow.ops.gpu.loops import GpuLoop
 from ndflow.ops.graph import Graph
+from ndflow.ops.inference import DENSE
+from ndflow.ops.loops.flattening import has_fixed_types
+from ndflow.ops.loops.kernel import LoopKernel, Parts
+from ndflow.ops.loops.statements import Unsuitable
+from ndflow.ops.native.loops import CpuLoop
 from ndflow.ops.registry import Call, Slice
 from ndflow.ops.shapes import Shape, compatible, may_be_one_element, size_of
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
-from ndflow.storage.device import pool_of
+from ndflow.storage.device import Gpu, pool_of
 from ndflow.storage.pool import Buffer
 
 # A while_loop may be endless, so once the program has ended it gets this long.
 _EXIT_GRACE_SECONDS = 2.0
 _FIRST_LAUNCH_STEPS = 256
+# Replaying this many ops takes a few milliseconds, which is a tenth of a compilation.
+_OPS_WORTH_A_KERNEL = 128
 
 
 def check_predicate(name: str, shape: Shape) -> None:
@@ -169,13 +177,29 @@ class _Loop:
         # About two steps may be under way, so that large ops overlap from one to the next.
         yield from driver.pace(len(self._body.nodes) + len(self._stacks))
 
-    def as_kernel(
-        self, test: Graph | None, data: Sequence[View], closures: Sequence[View]
-    ) -> LoopKernel | None:
-        parts = Parts(self._driver.call, test, self._body, data, self.variables, closures)
-        kernel = None if self._joined else kernel_for_loop(parts, COND)
-        # A kernel cannot tell which of its ops would meet a failure.
-        return None if kernel is None or self._driver.holds_failure() else kernel
+    def steps_worth_a_kernel(self) -> int:
+        """Return how long a loop must be to be compiled. Nothing but the program decides that."""
+        if self._driver.is_compiled or isinstance(self._driver.device, Gpu):
+            return 0
+        return _OPS_WORTH_A_KERNEL // (len(self._body.nodes) + len(self._stacks) + 1)
+
+    def as_kernel(self, data: Sequence[View], closures: Sequence[View]) -> LoopKernel | None:
+        """Return a kernel for the steps that remain, if their ops, shapes and device allow one."""
+        driver, device = self._driver, self._driver.device
+        graphs = filter(None, (self._body, driver.call.attributes.get("test")))
+        if not (settings.native and all(has_fixed_types(graph, device) for graph in graphs)):
+            return None
+        if driver.holds_failure():  # A kernel cannot tell which of its ops would meet it.
+            return None
+        if any(view.stype != DENSE for view in data):
+            return None
+        if self.steps:  # What a step has returned may share its memory.
+            self.variables = list(map(driver.copy, self.variables))
+        parts = Parts(driver.call, data, self.variables, closures)
+        try:
+            return GpuLoop(parts) if isinstance(device, Gpu) else CpuLoop(parts)
+        except Unsuitable:
+            return None
 
     def advance_many(self, kernel: LoopKernel, most: float) -> Steps[bool]:
         """Take up to `most` steps in one launch. Tell whether the test still held."""
@@ -215,7 +239,7 @@ def _foreach(
     data, initial = operands[:data_count], operands[data_count:]
     length = check_lengths([view.shape for view in data]) or 0
     loop = _Loop(driver, initial, length)
-    kernel = loop.as_kernel(None, data, closures)
+    kernel = loop.as_kernel(data, closures) if length > loop.steps_worth_a_kernel() else None
     while loop.steps < length:
         if kernel:
             yield from loop.advance_many(kernel, length - loop.steps)
@@ -238,17 +262,18 @@ def _while_loop(
 ) -> Steps[list[View]]:
     limit = check_limit((yield from driver.read(operands[-1]))) if limited else math.inf
     loop = _Loop(driver, operands[: len(operands) - limited], rows=1)
-    kernel = loop.as_kernel(test, (), closures)
-    deadline = math.inf
+    kernel, deadline, warm_up = None, math.inf, loop.steps_worth_a_kernel()
     while loop.steps < limit:
+        if loop.steps == warm_up:
+            kernel = loop.as_kernel((), closures)
         if scheduler.closing:
             deadline = min(deadline, time.monotonic() + _EXIT_GRACE_SECONDS)
             if time.monotonic() > deadline:
                 raise RuntimeError("this loop was still running when the program ended")
         if kernel:
-            # Launches start short, because the stacks need room for all their steps.
-            most = min(limit - loop.steps, max(4 * loop.steps, _FIRST_LAUNCH_STEPS))
-            if not (yield from loop.advance_many(kernel, most)):
+            # Launches start short if there are stacks, which need room for all their steps.
+            room = max(4 * loop.steps, _FIRST_LAUNCH_STEPS) if kernel.row_shapes else math.inf
+            if not (yield from loop.advance_many(kernel, min(limit - loop.steps, room))):
                 break
             continue
         predicate = driver.replay(test, [*loop.variables, *closures], (*driver.path, loop.steps))[0]

@@ -10,6 +10,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+from ndflow.ops.loops.statements import Routine
 from ndflow.ops.native.program import Program
 
 if TYPE_CHECKING:
@@ -19,10 +20,10 @@ _MOST_KERNELS = 512
 
 _compiling = threading.Lock()
 _using = threading.Lock()
-_kernels: dict[Program, Kernel] = {}  # the least recently used comes first
+_kernels: dict[Program | Routine, Kernel] = {}  # the least recently used comes first
 
 
-def kernel_for(program: Program) -> Kernel:
+def kernel_for(program: Program | Routine) -> Kernel:
     if kernel := _look_up(program):
         return kernel
     with _compiling:
@@ -36,7 +37,7 @@ def kernel_for(program: Program) -> Kernel:
     return kernel
 
 
-def _look_up(program: Program) -> Kernel | None:
+def _look_up(program: Program | Routine) -> Kernel | None:
     with _using:
         kernel = _kernels.pop(program, None)
         if kernel is not None:

@@ -10,7 +10,9 @@ from contextlib import suppress
 
 from llvmlite import binding
 
-from ndflow.ops.native.lowering import ENTRY, lower
+from ndflow.ops.loops.statements import Routine
+from ndflow.ops.native import loop_lowering, lowering
+from ndflow.ops.native.memory import ENTRY
 from ndflow.ops.native.program import Program
 
 
@@ -28,14 +30,19 @@ def host() -> tuple[str, str]:
 class Kernel:
     """Machine code, which lives as long as this object. A call releases the GIL."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program | Routine) -> None:
         name, features = host()
         target = binding.Target.from_triple(binding.get_process_triple())
         machine = target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
         # The IR is vectorised already, so it goes straight to the code generator. It has a
         # context of its own, because a context never frees its constants.
         self._context = binding.create_context()
-        module = binding.parse_assembly(lower(program), self._context)
+        source = (
+            loop_lowering.lower(program)
+            if isinstance(program, Routine)
+            else lowering.lower(program)
+        )
+        module = binding.parse_assembly(source, self._context)
         self._engine = binding.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         address = self._engine.get_function_address(ENTRY)

@@ -53,6 +53,12 @@ class Lanes:
     def __truediv__(self, other: Operand) -> Lanes:
         return self._binary("fdiv", other)
 
+    def truncating_quotient(self, other: Operand) -> Lanes:
+        return self._binary("sdiv" if self.dtype.kind == "i" else "udiv", other)
+
+    def truncating_remainder(self, other: Operand) -> Lanes:
+        return self._binary("frem", other)
+
     def __and__(self, other: Operand) -> Lanes:
         return self._binary("and_", other)
 

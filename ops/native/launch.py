@@ -13,7 +13,8 @@ from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.graph import Graph
 from ndflow.ops.native.cache import kernel_for
-from ndflow.ops.native.program import Program, Stride, instructions_of
+from ndflow.ops.native.functions import computes
+from ndflow.ops.native.program import VECTOR_BYTES, Program, Stride, instructions_of, merge_axes
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, is_fixed
 from ndflow.ops.values import Type
@@ -23,8 +24,6 @@ from ndflow.storage.pool import Buffer, DType
 # depend on where a run of calls happened to be cut.
 NATIVE_ELEMENTS = 1 << 16
 
-_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQfd"))
-_VECTOR_BYTES = 64
 _TILE_ELEMENTS = 1 << 15
 # A helper takes about as long to arrive as this many tiles take to compute.
 _TILES_PER_WORKER = 4
@@ -49,12 +48,7 @@ def supports(
     if not isinstance(op, ElementwiseOp) or op.lanes is None or max(map(len, shapes)) > len(shape):
         return False
     computed = op.promote(*inputs, **call.attributes)
-    return (
-        _DTYPES.issuperset((*inputs, *computed, output))
-        and computed[-1].kind in op.native_kinds
-        and len(set(computed[-2:])) == 1  # NumPy has mixed loops, such as int64 < uint64.
-        and not any(a.kind == "f" and b.kind in "iu" for a, b in zip(inputs, computed, strict=True))
-    )
+    return computes(op.native_kinds, inputs, computed, output)
 
 
 def run(
@@ -104,21 +98,12 @@ def _run_kernel(graph: Graph, arrays: Sequence[Buffer]) -> None:
 def loops_of(arrays: Sequence[Buffer]) -> tuple[list[int], list[tuple[int, ...]]]:
     """Return the fewest loops that walk the output in memory order, and each array's strides."""
     out = arrays[-1]
-    axes = [
-        (
-            out.shape[axis],
-            [a.strides[axis] if -axis <= a.ndim and a.shape[axis] > 1 else 0 for a in arrays],
-        )
-        for axis in range(-out.ndim, 0)
-        if out.shape[axis] > 1
+    axes = sorted(range(-out.ndim, 0), key=lambda axis: -abs(out.strides[axis]))
+    strides = [
+        [a.strides[axis] if -axis <= a.ndim and a.shape[axis] > 1 else 0 for axis in axes]
+        for a in arrays
     ]
-    axes.sort(key=lambda axis: -abs(axis[1][-1]))
-    loops = axes[:1]
-    for extent, strides in axes[1:]:
-        if loops[-1][1] == [extent * stride for stride in strides]:
-            extent *= loops.pop()[0]
-        loops.append((extent, strides))
-    return [extent for extent, _ in loops], list(zip(*(steps for _, steps in loops), strict=True))
+    return merge_axes([out.shape[axis] for axis in axes], strides)
 
 
 def _tile(extents: Sequence[int]) -> list[int]:
@@ -142,7 +127,7 @@ def _program(
         instructions_of(graph),
         tuple((a.dtype, _stride(a, steps)) for a, steps in zip(arrays, strides, strict=True)),
         loops=len(extents),
-        width=min(_VECTOR_BYTES // widest, 1 << (extents[-1].bit_length() - 1)),
+        width=min(VECTOR_BYTES // widest, 1 << (extents[-1].bit_length() - 1)),
     )
 
 

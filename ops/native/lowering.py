@@ -4,54 +4,36 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-from llvmlite import ir
-
-from ndflow.ops.native.lanes import Lanes, element_type
+from ndflow.ops.native.lanes import Lanes
+from ndflow.ops.native.memory import INDEX, Function
 from ndflow.ops.native.program import Program, Stride
-from ndflow.storage.pool import DType
-
-ENTRY = "kernel"
-
-_INDEX = ir.IntType(64)
-_LANE = ir.IntType(32)
-_BYTE = np.dtype(np.uint8)
 
 
 def lower(program: Program) -> str:
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.PointerType()]), ENTRY)
-    _Lowering(program, ir.IRBuilder(function.append_basic_block()), function.args[0]).emit()
-    return str(module)
-
-
-def _in_memory(dtype: DType) -> DType:
-    return _BYTE if dtype.kind == "b" else dtype
+    function = Function()
+    _Lowering(program, function).emit()
+    return str(function.module)
 
 
 class _Lowering:
-    def __init__(self, program: Program, builder: Any, arguments: Any) -> None:
-        self._program = program
-        self._builder = builder
-        self._next_tile = arguments
-        words = (
-            builder.load(builder.gep(arguments, [_INDEX(i)], source_etype=_INDEX), typ=_INDEX)
-            for i in itertools.count(1)
-        )
+    def __init__(self, program: Program, function: Function) -> None:
+        self._program, self._function, self._builder = program, function, function.builder
+        positions = itertools.count(1)
+        words = map(function.word, positions)
         self._tiles = next(words)
         self._extents = [(next(words), next(words)) for _ in range(program.loops)]
         self._addresses, self._strides = [], []
         for _ in program.arrays:
-            self._addresses.append(builder.inttoptr(next(words), ir.PointerType()))
+            self._addresses.append(function.pointer(next(positions)))
             self._strides.append([next(words) for _ in range(program.loops)])
         # Loaded once: LLVM cannot know that the stores leave them alone.
         self._constants = {
-            array: self._load_element(array, self._addresses[array])
-            for array, (_, stride) in enumerate(program.arrays)
+            array: function.load_element(self._addresses[array], dtype)
+            for array, (dtype, stride) in enumerate(program.arrays)
             if stride is Stride.CONSTANT
         }
 
@@ -60,7 +42,7 @@ class _Lowering:
         take, work, finish = (builder.append_basic_block() for _ in range(3))
         builder.branch(take)
         builder.position_at_end(take)
-        tile = builder.atomic_rmw("add", self._next_tile, _INDEX(1), "monotonic")
+        tile = builder.atomic_rmw("add", self._function.words, INDEX(1), "monotonic")
         builder.cbranch(builder.icmp_signed("<", tile, self._tiles), work, finish)
 
         builder.position_at_end(work)
@@ -68,17 +50,17 @@ class _Lowering:
         with ExitStack() as nest:
             rows = self._addresses
             for loop, bounds in enumerate(outer):
-                index = nest.enter_context(self._loop(*bounds, 1))
+                index = nest.enter_context(self._function.loop(*bounds, 1))
                 rows = [
-                    self._advance(row, index, strides[loop])
+                    self._function.advance(row, index, strides[loop])
                     for row, strides in zip(rows, self._strides, strict=True)
                 ]
             if width > 1:
-                tail = builder.sub(stop, builder.urem(builder.sub(stop, start), _INDEX(width)))
-                with self._loop(start, tail, width) as index:
+                tail = builder.sub(stop, builder.urem(builder.sub(stop, start), INDEX(width)))
+                with self._function.loop(start, tail, width) as index:
                     self._body(rows, index, width)
                 start = tail
-            with self._loop(start, stop, 1) as index:
+            with self._function.loop(start, stop, 1) as index:
                 self._body(rows, index, 1)
         builder.branch(take)
 
@@ -90,7 +72,7 @@ class _Lowering:
         builder = self._builder
         ranges = []
         for extent, size in reversed(self._extents):
-            count = builder.udiv(builder.add(extent, builder.sub(size, _INDEX(1))), size)
+            count = builder.udiv(builder.add(extent, builder.sub(size, INDEX(1))), size)
             start = builder.mul(builder.urem(tile, count), size)
             stop = builder.add(start, size)
             ranges.append(
@@ -98,21 +80,6 @@ class _Lowering:
             )
             tile = builder.udiv(tile, count)
         return ranges[::-1]
-
-    @contextmanager
-    def _loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
-        builder = self._builder
-        before = builder.block
-        body, after = builder.append_basic_block(), builder.append_basic_block()
-        builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
-        builder.position_at_end(body)
-        index = builder.phi(_INDEX)
-        index.add_incoming(start, before)
-        yield index
-        following = builder.add(index, _INDEX(step))
-        index.add_incoming(following, builder.block)
-        builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
-        builder.position_at_end(after)
 
     def _body(self, rows: Sequence[Any], index: Any, width: int) -> None:
         output = len(rows) - 1
@@ -127,46 +94,19 @@ class _Lowering:
         if result.is_float:
             # Which NaN an instruction gives depends on how LLVM arranged its operands.
             result = result.is_nan().select(math.nan, result)
-        self._store(output, rows[output], index, result)
+        address, kind, stride = self._locate(output, rows[output], index)
+        self._function.store(address, result.astype(self._program.arrays[output][0]), kind, stride)
 
     def _load(self, array: int, row: Any, index: Any, width: int) -> Lanes:
-        builder = self._builder
-        dtype, stride = self._program.arrays[array]
-        vector = ir.VectorType(element_type(_in_memory(dtype)), width)
-        if stride is Stride.CONTIGUOUS:
-            address = self._advance(row, index, _INDEX(dtype.itemsize))
-            value = builder.load(address, align=1, typ=vector)
-        elif stride is Stride.SCATTERED:
-            value = vector(ir.Undefined)
-            for lane, address in enumerate(self._lane_addresses(array, row, index, width)):
-                value = builder.insert_element(
-                    value, self._load_element(array, address), _LANE(lane)
-                )
-        else:
-            element = self._constants.get(array) or self._load_element(array, row)
-            value = builder.insert_element(vector(ir.Undefined), element, _LANE(0))
-            value = builder.shuffle_vector(value, value, ir.VectorType(_LANE, width)([0] * width))
-        return Lanes(builder, value, _in_memory(dtype)).astype(dtype)
+        dtype = self._program.arrays[array][0]
+        if array in self._constants:
+            return self._function.repeat(self._constants[array], dtype, width)
+        address, kind, stride = self._locate(array, row, index)
+        return self._function.load(address, dtype, kind, stride, width)
 
-    def _store(self, array: int, row: Any, index: Any, result: Lanes) -> None:
-        builder = self._builder
-        dtype, stride = self._program.arrays[array]
-        value = result.astype(_in_memory(dtype)).value
-        if stride is Stride.CONTIGUOUS:
-            builder.store(value, self._advance(row, index, _INDEX(dtype.itemsize)), align=1)
-            return
-        for lane, address in enumerate(self._lane_addresses(array, row, index, value.type.count)):
-            builder.store(builder.extract_element(value, _LANE(lane)), address, align=1)
-
-    def _load_element(self, array: int, address: Any) -> Any:
-        dtype = _in_memory(self._program.arrays[array][0])
-        return self._builder.load(address, align=1, typ=element_type(dtype))
-
-    def _lane_addresses(self, array: int, row: Any, index: Any, width: int) -> list[Any]:
+    def _locate(self, array: int, row: Any, index: Any) -> tuple[Any, Stride, Any]:
+        dtype, kind = self._program.arrays[array]
         stride = self._strides[array][-1]
-        first = self._advance(row, index, stride)
-        return [self._advance(first, _INDEX(lane), stride) for lane in range(width)]
-
-    def _advance(self, address: Any, count: Any, stride: Any) -> Any:
-        offset = self._builder.mul(count, stride)
-        return self._builder.gep(address, [offset], source_etype=ir.IntType(8))
+        if kind is not Stride.SCATTERED:
+            stride = INDEX(dtype.itemsize if kind is Stride.CONTIGUOUS else 0)
+        return self._function.advance(row, index, stride), kind, stride

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ndflow.ops.graph import Graph
 from ndflow.ops.registry import ElementwiseOp
 from ndflow.storage.pool import DType
+
+VECTOR_BYTES = 64
 
 
 class Stride(enum.Enum):
@@ -35,6 +38,21 @@ def instructions_of(graph: Graph) -> tuple[Instruction, ...]:
         instructions.append(Instruction(call.op, tuple(registers[slot] for slot in inputs), dtypes))
         registers[output] = len(registers)
     return tuple(instructions)
+
+
+def merge_axes(
+    shape: Sequence[int], strides: Sequence[Sequence[int]]
+) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Return the fewest loops, but at least one, that walk some arrays, and each one's strides."""
+    loops: list[tuple[int, list[int]]] = []
+    for extent, *steps in zip(shape, *strides, strict=True):
+        if extent == 1:
+            continue
+        if loops and loops[-1][1] == [extent * step for step in steps]:
+            extent *= loops.pop()[0]
+        loops.append((extent, steps))
+    extents, by_loop = zip(*loops or [(1, [0] * len(strides))], strict=True)
+    return list(extents), list(zip(*by_loop, strict=True))
 
 
 class Program(NamedTuple):

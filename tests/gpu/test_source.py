@@ -10,9 +10,9 @@ import pytest
 import ndflow as nd
 from ndflow.ops.families.elementwise import ASTYPE, CLIP, UFUNCS, WHERE
 from ndflow.ops.gpu import compiler, source
-from tests.gpu import test_loops
 from tests.gpu.double.compiler import Module
 from tests.gpu.test_kernels import DTYPES
+from tests.ops import test_loop_kernels
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 
@@ -54,8 +54,8 @@ def test_fused_groups_and_loops_compile(compiling_double, monkeypatch, tmp_path)
         a = nd.ones((8, 16), "f4")
         (a * a + a).wait_to_read()
         (a.T[::2] + a[:, 0]).wait_to_read()
-        for body in test_loops.BODIES:
-            test_loops.test_a_body_means_what_it_does_in_python(body)
+        for body in test_loop_kernels.BODIES:
+            test_loop_kernels.test_a_body_means_what_it_does_in_python(body, nd.gpu())
     ptx = check_with_nvcc(tmp_path, [text.removeprefix(compiler.prelude()) for text in sources])
     assert "ld.global.v4.f32" in ptx.replace(".nc", "")
     assert "fma.rn.f32" not in ptx

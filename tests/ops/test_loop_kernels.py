@@ -4,9 +4,20 @@ import numpy as np
 import pytest
 
 import ndflow as nd
+from ndflow.ops.control import kernels
 from tests.helpers import DEADLINE, assert_cancelled, assert_same, notes, plain, until
 
-pytestmark = pytest.mark.usefixtures("any_gpu")
+
+@pytest.fixture(
+    autouse=True, params=["cpu", "compiling_double", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def device(request, monkeypatch):
+    """Run the test on each kind of device, where even a short loop becomes a kernel."""
+    monkeypatch.setattr(kernels, "_OPS_WORTH_A_KERNEL", 0)
+    if request.param != "cpu":
+        request.getfixturevalue(request.param)
+    with nd.cpu() if request.param == "cpu" else nd.gpu() as device:
+        yield device
 
 
 def launches(trace):
@@ -62,12 +73,14 @@ b = xp.where(a > i, a, b - 1); out = (b > 3).any(1, keepdims=True) & (b > 1).all
 a = flow.cond(b.sum() % 3 < 1, lambda: a + table[i], lambda: b); b = b + 1; out = a[0, :2].prod()
 out = a * 2; a = xp.stack([table[0]] * 4) + a; b[0] = table[i]
 b = (b + table[a[0].argmax()] + i**2) % 4; out = xp.where(b > 2, np.nan, b).argmin(1) + b.argmax()
+out, (b,) = flow.foreach(lambda x, s: (x @ s[0].T, (s[0] + x,)), a, (b,)); b %= 5
+out = xp.stack([a, b]) @ table.T + (a[:, :1] @ table.T[:1]); b = xp.sin(a) ** 2 + xp.sign(b - 1)
 a = xp.clip(a * (i / 4), 0, 9); out = (a.astype("f2") + 1).astype("i1") * (i // 3)
 """.strip().splitlines()
 
 
 @pytest.mark.parametrize("body", BODIES)
-def test_a_body_means_what_it_does_in_python(body):
+def test_a_body_means_what_it_does_in_python(body, device):
     def run(xp, flow):
         table = xp.array(np.arange(60.0).reshape(10, 6) % 5)
 
@@ -83,7 +96,10 @@ def test_a_body_means_what_it_does_in_python(body):
 
     with nd.tracing() as trace:
         assert_same(run(nd, nd), run(np, plain), rtol=1e-12)
-    assert launches(trace) == 1
+    if device is nd.cpu() and '"f2"' in body:  # A CPU's kernels have no half precision.
+        assert not any("(steps)" in event.name for event in trace._events)
+    else:
+        assert launches(trace) == 1
 
 
 def test_every_thread_reads_a_counter_before_it_moves_on():
@@ -109,6 +125,11 @@ def test_temporaries_that_outgrow_shared_memory():
         ("table[i]", IndexError, "index 300 is out of bounds for axis 0 with size 300"),
         ("table[0] * (1 // (i - 7))", ZeroDivisionError, "zero"),
         ("table[0] + i * 2**61", OverflowError, "does not fit in int64"),
+        ("table[0] + (-(2**63) + 3 - i)", OverflowError, "does not fit in int64"),
+        ("table[0] + (2**63 - 3 + i)", OverflowError, "does not fit in int64"),
+        ("table[0] + -(i * 0 - 2**62 - 2**62)", OverflowError, "does not fit in int64"),
+        ("table[0] + (i * 0 - 2**62 - 2**62) // -1", OverflowError, "does not fit in int64"),
+        ("table[-1 - i]", IndexError, "index -301 is out of bounds"),
         ("table[0].astype('i1') + i", OverflowError, "128 out of bounds for int8"),
     ],
 )

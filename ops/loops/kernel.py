@@ -1,0 +1,105 @@
+"""A loop as one kernel, which takes many steps per launch. Each kind of device has a subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndflow.engine._failure import Failure
+from ndflow.engine._operation import KERNEL, Operation
+from ndflow.engine._scheduler import scheduler
+from ndflow.ops.loops.flattening import Flat, flatten
+from ndflow.ops.loops.statements import Place
+from ndflow.ops.registry import Call
+from ndflow.ops.values import Type
+from ndflow.ops.view import View
+from ndflow.storage.device import cpu
+from ndflow.storage.layout import Layout
+from ndflow.storage.pool import Buffer
+
+# The steps taken, the number of the check that failed, and the values that it failed on.
+REPORT_SHAPE = (2 + 64,)
+REPORT = Type(REPORT_SHAPE, np.dtype(np.int64), cpu(0))
+
+
+class Parts(NamedTuple):
+    """A loop, with the arrays that it works on."""
+
+    call: Call
+    data: Sequence[View]
+    variables: Sequence[View]  # whole chunks that nothing else holds
+    closures: Sequence[View]
+
+    @property
+    def arrays(self) -> list[View]:
+        return [*self.data, *self.variables, *self.closures]
+
+    def geometry(self) -> tuple[tuple[int, tuple[int, ...]], ...]:
+        """Return all that a kernel depends on beyond the graphs: each array's base and strides."""
+        bases: dict[object, int] = {}
+        return tuple(
+            (bases.setdefault(view.chunk, number), _layout(view).strides)
+            for number, view in enumerate(self.arrays)
+        )
+
+    def flatten(self) -> Flat:
+        pairs = enumerate(zip(self.arrays, self.geometry(), strict=True))
+        places = [
+            Place(memory, base, Layout(0, _layout(view).shape, strides), view.dtype)
+            for memory, (view, (base, strides)) in pairs
+        ]
+        first, second = len(self.data), len(self.data) + len(self.variables)
+        return flatten(self.call, places[:first], places[first:second], places[second:])
+
+
+class LoopKernel:
+    most_steps: int  # that a launch may take, so that other work and a cancellation get in
+
+    def __init__(self, parts: Parts, flat: Flat) -> None:
+        self.parts = parts
+        self.row_shapes, self._checks = flat.row_shapes, flat.checks
+        self.device = parts.arrays[0].device
+        positions = parts.call.attributes["interface"].written
+        self.written = [*parts.variables, *(parts.closures[i] for i in positions)]
+
+    def attach(
+        self, operation: Operation, first: int, last: int, stacks: Sequence[View], report: View
+    ) -> None:
+        """Make an operation take the steps from `first` up to `last`."""
+        raise NotImplementedError
+
+    def start(self, first: int, last: int, stacks: Sequence[View]) -> View:
+        """Push the steps from `first` up to `last`, and return the host array of their report."""
+        call, report = self.parts.call, View.new(REPORT)
+        operation = Operation(
+            f"{call.op.name} (steps)",
+            call.where,
+            self.device,
+            None,
+            self.parts.arrays,
+            [*self.written, *stacks, report],
+            sources=(),
+            role=KERNEL,
+        )
+        self.attach(operation, first, last, stacks, report)
+        scheduler.release_held()
+        scheduler.push(operation)
+        return report
+
+    def outcome(self, report: Buffer) -> int | Failure:
+        """Return how many steps have been taken in all, or why one of them failed."""
+        if not report[1]:
+            return int(report[0])
+        call, dtypes, explain = self._checks[report[1] - 1]
+        try:
+            explain(*(report[i : i + 1].view(d)[0, ...] for i, d in enumerate(dtypes, start=2)))
+        except Exception as error:
+            return Failure(error.with_traceback(None), call.op.name, call.where)
+        raise AssertionError(f"the kernel stopped at a sound call of {call.op.name}")
+
+
+def _layout(view: View) -> Layout:
+    shape: Any = view.shape
+    return view.layout or Layout.contiguous(shape)

@@ -1,0 +1,93 @@
+"""Loops, addresses, loads and stores in LLVM IR. Strides are in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from ndflow.ops.native.lanes import Lanes, element_type
+from ndflow.ops.native.program import Stride
+from ndflow.storage.pool import DType
+
+ENTRY = "kernel"
+INDEX = ir.IntType(64)
+
+_LANE = ir.IntType(32)
+_BYTE = np.dtype(np.uint8)
+
+
+def _in_memory(dtype: DType) -> DType:
+    return _BYTE if dtype.kind == "b" else dtype
+
+
+class Function:
+    """The one function of a module. It takes the address of some int64 words."""
+
+    def __init__(self) -> None:
+        self.module = ir.Module()
+        signature = ir.FunctionType(ir.VoidType(), [ir.PointerType()])
+        function = ir.Function(self.module, signature, ENTRY)
+        self.builder: Any = ir.IRBuilder(function.append_basic_block())
+        self.words = function.args[0]
+
+    def word(self, position: int) -> Any:
+        return self.builder.load(self.advance(self.words, INDEX(position), INDEX(8)), typ=INDEX)
+
+    def pointer(self, position: int) -> Any:
+        return self.builder.inttoptr(self.word(position), ir.PointerType())
+
+    def advance(self, address: Any, count: Any, stride: Any) -> Any:
+        offset = self.builder.mul(count, stride)
+        return self.builder.gep(address, [offset], source_etype=ir.IntType(8))
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        builder = self.builder
+        before = builder.block
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
+        builder.position_at_end(body)
+        index = builder.phi(INDEX)
+        index.add_incoming(start, before)
+        yield index
+        following = builder.add(index, INDEX(step))
+        index.add_incoming(following, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+        builder.position_at_end(after)
+
+    def load_element(self, address: Any, dtype: DType) -> Any:
+        return self.builder.load(address, align=1, typ=element_type(_in_memory(dtype)))
+
+    def repeat(self, element: Any, dtype: DType, width: int) -> Lanes:
+        """Return an element, as it was loaded, in every lane."""
+        builder, vector = self.builder, ir.VectorType(element.type, width)
+        value = builder.insert_element(vector(ir.Undefined), element, _LANE(0))
+        value = builder.shuffle_vector(value, value, ir.VectorType(_LANE, width)([0] * width))
+        return Lanes(builder, value, _in_memory(dtype)).astype(dtype)
+
+    def load(self, address: Any, dtype: DType, kind: Stride, stride: Any, width: int) -> Lanes:
+        builder = self.builder
+        vector = ir.VectorType(element_type(_in_memory(dtype)), width)
+        if kind is Stride.CONTIGUOUS:
+            value = builder.load(address, align=1, typ=vector)
+        elif kind is Stride.SCATTERED:
+            value = vector(ir.Undefined)
+            for lane in range(width):
+                element = self.load_element(self.advance(address, INDEX(lane), stride), dtype)
+                value = builder.insert_element(value, element, _LANE(lane))
+        else:
+            return self.repeat(self.load_element(address, dtype), dtype, width)
+        return Lanes(builder, value, _in_memory(dtype)).astype(dtype)
+
+    def store(self, address: Any, lanes: Lanes, kind: Stride, stride: Any) -> None:
+        builder, value = self.builder, lanes.astype(_in_memory(lanes.dtype)).value
+        if kind is Stride.CONTIGUOUS:
+            builder.store(value, address, align=1)
+            return
+        for lane in range(value.type.count):
+            element = builder.extract_element(value, _LANE(lane))
+            builder.store(element, self.advance(address, INDEX(lane), stride), align=1)

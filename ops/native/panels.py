@@ -1,0 +1,89 @@
+"""Arranging a loop's matrix products for the processor.
+
+A product keeps a tile of sums in registers, and reads the right factor a row of a *panel* of
+columns at a time. So that factor is copied, panel by panel, unless it lies well already. The copy
+of a fixed matrix is then hoisted out of the loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ndflow.ops.families.reductions import SUM
+from ndflow.ops.loops.numbers import call
+from ndflow.ops.loops.passes import in_every_block
+from ndflow.ops.loops.statements import (
+    Block,
+    Fold,
+    Map,
+    Place,
+    Product,
+    Routine,
+    Statement,
+    Temporaries,
+    store,
+)
+from ndflow.storage.layout import Layout
+
+# Rows further apart than this compete for the same few lines of the cache.
+_NEAR_BYTES = 1024
+
+
+def tile_of(target: Place) -> tuple[int, int]:
+    """Return the rows and columns of a tile, which fills at most twelve 32-byte registers."""
+    rows = target.shape[1]
+    width = 256 if rows == 1 else 128 if rows < 4 else 64
+    return min(rows, 4 if rows in (8, 16) else 6), width // target.dtype.itemsize
+
+
+def arrange(routine: Routine) -> Routine:
+    temporaries = Temporaries(routine.arguments, routine.temporaries)
+
+    def rewrite(block: Block) -> Block:
+        parts = (_arranged(*x, temporaries) if isinstance(x, Product) else [x] for x in block)
+        return tuple(statement for part in parts for statement in part)
+
+    step = in_every_block(routine.step, rewrite)
+    return routine._replace(temporaries=tuple(temporaries.sizes), step=step)
+
+
+def _arranged(
+    target: Place, left: Place, right: Place, temporaries: Temporaries
+) -> Iterator[Statement]:
+    stack, rows, columns = target.shape
+    if columns == 1:  # Vectors run along rows, so it is better to have one row.
+        target, left, right = map(_transposed, (target, right, left))
+        rows, columns = columns, rows
+    if columns == 1:
+        terms = temporaries.add(left.shape, target.dtype).broadcast(left.shape)
+        yield Map(terms, call(np.multiply, left, _transposed(right)))
+        yield Fold(target.viewed(Layout.contiguous((stack, 1))), terms, SUM)
+        return
+    _, row_stride, column_stride = right.layout.strides
+    if column_stride == 1 and abs(row_stride) * target.dtype.itemsize <= _NEAR_BYTES:
+        yield Product(target, left, right)
+        return
+    width = columns if stack > 1 else min(tile_of(target)[1], columns)
+    whole = columns // width * width
+    for start, stop in (0, whole), (whole, columns):
+        if start < stop:
+            sums, factor = (_panels(x, start, stop, width) for x in (target, right))
+            packed = temporaries.add(factor.shape, factor.dtype)
+            yield store(packed, factor)
+            yield Product(sums, left.broadcast((sums.shape[0], *left.shape[1:])), packed)
+
+
+def _transposed(place: Place) -> Place:
+    return place.viewed(place.layout.transpose((0, 2, 1)))
+
+
+def _panels(place: Place, start: int, stop: int, width: int) -> Place:
+    """Return some columns of one matrix as a stack of narrower ones."""
+    offset, (stack, rows, _), (_, down, across) = place.layout
+    if stack > 1:
+        return place
+    width = min(width, stop - start)
+    shape = (stop - start) // width, rows, width
+    return place.viewed(Layout(offset + start * across, shape, (width * across, down, across)))
