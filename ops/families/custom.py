@@ -26,6 +26,7 @@ from ndflow.ops.shapes import Shape, compatible, is_fixed
 from ndflow.ops.values import Kind
 from ndflow.storage.cuda import is_on_gpu
 from ndflow.storage.pool import Buffer
+from ndflow.storage.sparse import is_scipy
 
 # By name, the latest of each, for saved graphs to find.
 REGISTERED: dict[str, Op] = {}
@@ -132,6 +133,11 @@ CHECK_SHAPE = Op(
 
 
 def _copy(name: str, result: Any) -> Any:
+    if is_scipy(result):
+        raise TypeError(
+            f"{name} returned a SciPy matrix; return a dense array, which is then converted to the "
+            "storage type that infer_stype gives"
+        )
     if not is_on_gpu(result):
         return np.array(result, order="C")
     if not hasattr(result, "copy"):
@@ -184,7 +190,15 @@ def _checked(
         return None
 
     def refine(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple[Known, Known]:
-        answer = rule(list(inputs), list(outputs), **attributes)
+        try:
+            answer = rule(list(inputs), list(outputs), **attributes)
+        except TypeError as error:
+            if "NoneType" not in str(error):
+                raise
+            raise TypeError(
+                f"{label} must accept None, which stands for the unknown; given {inputs} and "
+                f"{outputs}, it raised: {error}"
+            ) from error
         sides = answer if isinstance(answer, tuple | list) else ()
         lengths = [len(side) if isinstance(side, tuple | list) else None for side in sides]
         if lengths != [len(inputs), len(outputs)]:

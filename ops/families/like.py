@@ -12,9 +12,9 @@ import numpy as np
 
 from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import IDENTITY, Array, Gradient, nd, partials
-from ndflow.ops.inference import Known, like_first, like_second
+from ndflow.ops.inference import Known, Rule, like_first, like_second
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import Extents, FixedShape, compatible, intersect, is_fixed
+from ndflow.ops.shapes import FixedShape, Shape, compatible, intersect, is_fixed
 from ndflow.storage.pool import Buffer
 
 
@@ -89,13 +89,28 @@ def _define(
 
 
 def _check_input(
-    inputs: Known, outputs: Known, *, name: str, shape: Extents
+    inputs: Known, outputs: Known, *, name: str, shape: Shape = None, **others: Any
 ) -> tuple[Known, Known]:
+    if shape is None:
+        return like_first(inputs, outputs)
     for known in *inputs, *outputs:
         if not compatible(known, shape):
             raise ValueError(f"the graph's input {name!r} must have shape {shape}, got {known}")
         shape = shape if known is None else intersect(known, shape)
     return [shape], [shape]
+
+
+def _check_field(field: str, noun: str) -> Rule:
+    def rule(inputs: Known, outputs: Known, *, name: str, **wanted: Any) -> tuple[Known, Known]:
+        if field not in wanted:
+            return like_first(inputs, outputs)
+        if inputs[0] is not None and inputs[0] != wanted[field]:
+            raise TypeError(
+                f"the graph's input {name!r} must have {noun} {wanted[field]}, got {inputs[0]}"
+            )
+        return [wanted[field]], [wanted[field]]
+
+    return rule
 
 
 _STRETCHES = [((2, 1), (3, 2, 2)), ((), (2,)), ((2,), (2,)), ((1,), (0,))]
@@ -113,12 +128,13 @@ RESHAPE_LIKE = _define(
     reshape_like,
     [((2, 3), (6,)), ((0, 2), (0,))],
 )
-# Copies an argument of a graph, once its shape turns out to be the one that the graph relies on.
+# Copies an argument of a graph, once its type turns out to be the one that the graph relies on.
 CHECK_INPUT = Op(
     "check_input",
-    lambda source, name, shape: source.copy(),
+    lambda source, **attributes: source.copy(),
     _check_input,
-    like_first,
+    _check_field("dtype", "dtype"),
+    _check_field("stype", "storage type"),
     gradient=IDENTITY,
     samples=lambda: [sample((rows, 3), name="x", shape=(None, 3)) for rows in (0, 2)],
 )

@@ -25,7 +25,7 @@ from ndflow.ops.inference import (
     default_storage,
     dtype_rule,
 )
-from ndflow.ops.registry import Call, ElementwiseOp
+from ndflow.ops.registry import Call, ElementwiseOp, Late, substitute
 from ndflow.ops.shapes import Shape, compatible, generalize, intersect
 from ndflow.ops.sparse.choice import Choice, choose, may_give_sparse
 from ndflow.storage.pool import DType
@@ -104,6 +104,18 @@ class Aspect:
 
     def tests(self, link: Link, facts: Known) -> Known:
         """An array of one element."""
+        return facts
+
+    def matches(self, link: Link, facts: Known) -> Known:
+        """Arrays of one shape."""
+        return facts
+
+    def measures(self, link: Link, facts: Known) -> Known:
+        """An array, and a 1-D one that is as long as the axis that the op names."""
+        return facts
+
+    def sizes(self, link: Link, facts: Known) -> Known:
+        """Like `computes`, but a late input that is an extent is a 1-D array of that length."""
         return facts
 
     def guess(self, variable: Variable, initial: Any, before: Any) -> Any:
@@ -214,6 +226,23 @@ class Shapes(Aspect):
     def tests(self, link: Link, facts: Known) -> Known:
         return [facts[0] and (1,) * len(facts[0])]
 
+    def matches(self, link: Link, facts: Known) -> Known:
+        return self.same(link, facts)
+
+    def measures(self, link: Link, facts: Known) -> Known:
+        return [None, facts[0] and (facts[0][link.call.attributes["axis"]],)]
+
+    def sizes(self, link: Link, facts: Known) -> Known:
+        inputs, rulers, outputs = _split(link, facts)
+
+        def fill(item: Any) -> Any:
+            extent = (rulers[item.number] or [None])[0] if type(item) is Late else None
+            return item if extent is None else extent
+
+        attributes = {name: substitute(item, fill) for name, item in link.call.attributes.items()}
+        inputs, outputs = link.call.op.infer_shape(inputs, outputs, **attributes)
+        return [*inputs, *rulers, *outputs]
+
     def guess(self, variable: Variable, initial: Any, before: Any) -> Any:
         if variable.keeps_shape or initial is None or before is None:
             return None
@@ -242,6 +271,8 @@ class Shapes(Aspect):
 
 class ShapesAtCall(Shapes):
     """Only what a call knows: nothing is learnt of a dynamic extent from how it is used."""
+
+    matches, sizes = Aspect.matches, Aspect.sizes
 
     def computes(self, link: Link, facts: Known) -> Known:
         learnt = super().computes(link, facts)

@@ -97,6 +97,11 @@ _any_dtype = _either(_absent, _none, _dtype)
 is_fixed_shape = _several(_count, MOST_AXES)
 is_shape = _either(_none, _known_rank)
 is_stype = _among(DENSE, *SPARSE)
+_checked = {
+    "shape": _either(_absent, _known_rank),
+    "dtype": _either(_absent, _dtype),
+    "stype": _either(_absent, is_stype),
+}
 
 
 class Entry(NamedTuple):
@@ -231,7 +236,7 @@ _ENTRIES: list[tuple[str, Entry]] = [
     ("broadcast_like", _takes(like.BROADCAST_LIKE, 2)),
     ("reshape_like", _takes(like.RESHAPE_LIKE, 2)),
     ("check_shape", _takes(custom.CHECK_SHAPE, 2, what=_text)),
-    ("check_input", _takes(like.CHECK_INPUT, 1, name=_text, shape=_known_rank)),
+    ("check_input", _takes(like.CHECK_INPUT, 1, name=_text, **_checked)),
     ("describe", _takes(DESCRIBE, 1, length=_between(0, MOST_AXES))),
     ("blank", _takes(BLANK, 1, shape=is_shape, dtype=_dtype)),
     ("tostype", _takes(sparse.TOSTYPE, 1, stype=is_stype)),

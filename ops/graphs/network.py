@@ -8,19 +8,22 @@ from typing import Literal, NamedTuple
 
 from ndflow.ops.control import kernels
 from ndflow.ops.control.driver import ControlOp
+from ndflow.ops.families.creation import EXTENT
+from ndflow.ops.families.elementwise import FULL
 from ndflow.ops.families.indexing import Mask
 from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.families.views import SQUEEZE
 from ndflow.ops.graph import UPDATE, Graph
 from ndflow.ops.inference import dynamic_shape
-from ndflow.ops.registry import Call
+from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Kind, Type, with_operands
 
 # Each is a method of `aspects.Aspect`, which tells the order of its slots.
 Relation = Literal[
-    "computes", "same", "enters", "keeps", "carries", "either", "slices", "stacks", "joins", "tests"
-]
+    "computes", "same", "enters", "keeps", "carries", "either", "slices", "stacks", "joins",
+    "tests", "matches", "measures", "sizes",
+]  # fmt: skip
 
 _SIZED_BY_VALUES = "nonzero", "unique", "to_rows"
 
@@ -88,6 +91,9 @@ class Network:
         self.links: list[Link] = []
         self.loops: list[Loop] = []
         self._loop: Loop | None = None
+        self._models: dict[int, int] = {}  # for a slot, the first that is sure to have its shape
+        self._rulers: dict[int, int] = {}  # for an extent, a slot that is 1-D and so long
+        self._root_slots = range(len(graph.types))
         levels = [Dynamism.RANK if slot in dynamic else Dynamism.NONE for slot in graph.inputs]
         self.root = self._add_graph(graph, levels)
         self.watchers: list[list[int]] = [[] for _ in self.types]
@@ -134,6 +140,30 @@ class Network:
             level = level or Dynamism.RANK  # Only values can settle what is still unknown.
         for slot in outputs:
             self._rate(slot, level)
+        if isinstance(call.op, ElementwiseOp) and call.op is not FULL:
+            self._add_match(call, inputs, outputs[0])
+        elif outputs[0] in self._root_slots:  # The call checks a function without these values.
+            self._add_extents(call, inputs, outputs)
+
+    def _add_match(self, call: Call, inputs: Sequence[int], output: int) -> None:
+        """An op's rule cannot see that nothing is broadcast in `x * tanh(x)`."""
+        models = [self._models.get(slot, slot) for slot in inputs if self.types[slot].shape != ()]
+        if len(set(models)) == 1:
+            self._models[output] = models[0]
+            if len(models) > 1:
+                self._link("matches", call, {"each operand": models[0], "the result": output})
+
+    def _add_extents(self, call: Call, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        """Follow an extent from `x.shape` to the op that takes it as an integer."""
+        split = len(inputs) - call.late
+        if call.op is EXTENT:
+            ruler = self._add_slot(self.types[outputs[0]]._replace(shape=(None,)))
+            self._rulers[outputs[0]] = ruler
+            self._link("measures", call, {"the array": inputs[0], "its axis": ruler})
+        elif any(slot in self._rulers for slot in inputs[split:]):
+            rulers = (self._rulers.get(slot, slot) for slot in inputs[split:])
+            slots = *inputs[:split], *rulers, *outputs
+            self.links.append(Link("sizes", call, slots, (), self._loop))
 
     def _add_update(self, call: Call, inputs: Sequence[int], output: int) -> None:
         base, *others = inputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ndflow.ops import dispatch
 from ndflow.ops.capture import memory_of
@@ -60,8 +61,15 @@ def _check(name: str, wanted: Type, argument: Value, *, is_written: bool) -> Non
 
 
 def _fitted(name: str, wanted: Type, argument: Value, *, is_written: bool) -> Value:
-    """The graph relies on the extents that it was built with, and writes to contiguous memory."""
+    """The graph relies on the types that it was built with, and writes to contiguous memory."""
     shape = argument.shape
+    checks: dict[str, Any] = {
+        field: getattr(wanted, field)
+        for field in ("dtype", "stype")  # A symbol may lack these too.
+        if getattr(argument, field) is None and getattr(wanted, field) is not None
+    }
     if wanted.shape is not None and (shape is None or intersect(shape, wanted.shape) != shape):
-        return dispatch.apply(CHECK_INPUT, [argument], {"name": name, "shape": wanted.shape})[0]
+        checks["shape"] = wanted.shape
+    if checks:
+        return dispatch.apply(CHECK_INPUT, [argument], {"name": name, **checks})[0]
     return dispatch.copy(argument) if is_written and not argument.is_contiguous() else argument

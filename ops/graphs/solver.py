@@ -23,6 +23,7 @@ from ndflow.ops.inference import Known
 
 _MOST_NAMED = 4
 _MOST_SIDES = 8
+_STEPS = "the list of steps"
 
 
 class Cause(NamedTuple):
@@ -143,7 +144,7 @@ class Solver:
             try:
                 woken += self._learn(slot, fact, cause)
             except (TypeError, ValueError):
-                role = _roles(link)[position] or "the list of steps"
+                role = _roles(link)[position] or _STEPS
                 problem = f"{role} would have {self._aspect.noun} {fact}, not {self._facts[slot]}"
                 raise self._conflict(link, facts, problem) from None
         return woken
@@ -201,9 +202,11 @@ class Solver:
 
     def _conflict(self, link: Link, facts: Known, problem: str) -> SignatureError:
         noun = self._aspect.noun
+        steps = _STEPS if isinstance(self._aspect, Shapes) else ""
+        roles = [role or steps for role in _roles(link)]
         sides = [
             f"  {role} has {noun} {fact}{self._why(slot)}"
-            for role, slot, fact in zip(_roles(link), link.slots, facts, strict=True)
+            for role, slot, fact in zip(roles, link.slots, facts, strict=True)
             if role and fact is not None
         ]
         where = describe(link.call.op.name, link.call.where)

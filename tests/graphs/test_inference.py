@@ -259,3 +259,53 @@ def test_a_compiled_gradient_is_inferred_too():
     assert graph.infer_shape() == ({"w": (3, 3), "data": (4, 3)}, [(3, 3)])
     assert dtypes(graph) == "float64 float64 -> float64"
     assert graph.infer_stype()[1] == ["default"]
+
+
+@pytest.mark.parametrize("activation", [nd.nn.relu, nd.nn.sigmoid, nd.nn.gelu, lambda h: h * h])
+def test_a_shape_flows_back_through_an_array_that_is_used_twice(activation):
+    x, w = nd.symbol("x", (None, 3)), nd.symbol("w")
+    _, state = nd.foreach(lambda *_: (None, activation(x @ w)), nd.ones(2), nd.zeros((8, 5)))
+    assert nd.Graph(state).infer_shape()[0] == {"x": (8, 3), "w": (3, 5)}
+
+
+def test_a_fill_value_does_not_take_the_shape_that_it_fills():
+    x = nd.symbol("x", dtype="f8")
+    assert nd.Graph(nd.full((2, 3), x) * x).infer_shape(x=(3,)) == ({"x": (3,)}, [(2, 3)])
+
+
+def test_an_extent_that_is_used_as_an_integer_is_followed():
+    x, w = nd.symbol("x", (None, 2, 3)), nd.symbol("w", (None, 5))
+    rows = x.shape[0]
+    graph = nd.Graph([x.reshape(rows, -1) @ w, nd.zeros((rows, 7)), nd.arange(rows), x[1:rows]])
+    assert graph.infer_shape(x=(4, 2, 3)) == (
+        {"x": (4, 2, 3), "w": (6, 5)},
+        [(4, 5), (4, 7), (4,), (3, 2, 3)],
+    )
+    assert graph.infer_shape()[1] == [(None, 5), (None, 7), (None,), (None, 2, 3)]
+
+
+def test_data_of_two_lengths_names_both():
+    a, b = symbols("a b")
+    graph = nd.Graph(nd.foreach(lambda rows, _: (rows[0], None), [a, b], None)[0])
+    with pytest.raises(ValueError, match=r"(?s)\(6, 2\), from input 'b'.*\(7,\).*input 'a'"):
+        graph.infer_shape(a=(7, 2), b=(6, 2))
+
+
+def test_a_graph_that_is_called_on_a_symbol_keeps_what_its_input_declares(tmp_path):
+    inner = nd.Graph(nd.symbol("x", dtype="f4", stype="csr") * 2)
+    nd.Graph(inner(x=nd.symbol("y"))).save(tmp_path / "outer")
+    graph, matrix = nd.Graph.load(tmp_path / "outer"), nd.eye(2, dtype="f4").tostype("csr")
+    assert dtypes(graph) == "float32 -> float32"
+    assert graph.infer_stype() == ({"y": "csr"}, ["csr"])
+    assert_same(graph(y=matrix)[0], 2 * np.eye(2, dtype="f4"))
+    with pytest.raises(TypeError, match="'x' must have dtype float32, got float64"):
+        graph(y=matrix.astype("f8"))
+    with pytest.raises(TypeError, match="'x' must have storage type csr, got default"):
+        graph(y=matrix.tostype("default"))
+
+
+def test_a_rule_that_trips_over_the_unknown_is_told_so():
+    rule = lambda inputs, outputs: (inputs, [inputs[0][:1]])  # noqa: E731
+    row_sums = nd.register_op("row_sums", lambda x: x.sum(1), infer_shape=rule)
+    with pytest.raises(TypeError, match="row_sums: infer_shape must accept None"):
+        row_sums(nd.symbol("x"))

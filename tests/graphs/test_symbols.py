@@ -308,3 +308,9 @@ def test_a_function_of_an_unknown_symbol_gives_what_it_gives_at_once(function):
             expected = function(argument).asnumpy()
             assert_same(graph(x=argument), [expected], rtol=1e-6)
             assert graph.infer_dtype(x=dtype)[1] == [expected.dtype]
+
+
+def test_grad_refuses_a_function_that_closes_over_a_symbol():
+    x = nd.symbol("x")
+    with pytest.raises(TypeError, match="a symbol cannot be differentiated"):
+        nd.grad(lambda w: (x @ w).sum())(nd.ones(3))
