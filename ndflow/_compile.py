@@ -15,7 +15,7 @@ import numpy as np
 
 from ndflow._convert import NUMBER_TYPES, Handle, device_of, to_value
 from ndflow._graph import Graph
-from ndflow._names import Names
+from ndflow._names import Name, Names, noted
 from ndflow._ndarray import NDArray, wrap
 from ndflow._trees import leaves, rebuild, structure
 from ndflow.engine._site import user_site
@@ -26,6 +26,7 @@ from ndflow.ops.control.compiled import CapturedFunction
 from ndflow.ops.values import Kind, Value
 from ndflow.ops.view import View
 from ndflow.storage.device import Device, choose_device
+from ndflow.storage.sparse import is_scipy
 
 _MOST_SIGNATURES = 64
 _ARRAYS = Handle, np.ndarray, np.generic
@@ -64,6 +65,8 @@ class _Arguments:
     def key(self) -> tuple[object, ...]:
         statics = tuple((type(item), item) for item in self.statics)  # True is not 1.
         for kind, item in statics:
+            if is_scipy(item):
+                raise TypeError("compile: an argument is a SciPy matrix; convert it with nd.array")
             if not isinstance(item, Hashable):
                 raise TypeError(
                     f"compile: an argument of type {kind.__name__} is neither an array nor "
@@ -181,16 +184,19 @@ def _capture(fn: Callable[..., Any], arguments: _Arguments) -> _Entry:
 
     roots = fn, *arguments.statics
     before = Names(roots)
+    attributes: list[Name] = []
+    token = noted.set(attributes)
     try:
         function = CapturedFunction(flat, arguments.signatures(), user_site(), arguments.device)
     finally:
+        noted.reset(token)
         lost = [(name, old) for name, old in before.changes() if _holds_array(old, View)]
         lost = [(name, old) for name, old in lost if _holds_array(name.read(), Placeholder)]
         for name, old in lost:
             name.write(old)
     if lost:
         raise TypeError(f"compile: the function rebinds `{lost[0][0].text}`; {_INSTEAD}")
-    return _Entry(function, model, Names(roots))
+    return _Entry(function, model, Names(roots, attributes))
 
 
 def _identities(items: dict[str, Any]) -> dict[str, int]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndflow._convert import NUMBER_TYPES, Handle, device_of, to_value
-from ndflow._leaves import check_real
+from ndflow._leaves import check_real, zeros_like
 from ndflow._ndarray import NDArray, wrap
 from ndflow._trees import leaves, rebuild
 from ndflow.ops import capture, dispatch
@@ -97,11 +97,15 @@ def _input(name: str, item: Any, device: Device) -> Value:
     if not isinstance(item, _NUMERIC):
         raise TypeError(f"grad: {name} must be an array or a float, got {type(item).__name__}")
     value = to_value(item, device)
-    if capture.is_symbol(value):
-        raise TypeError("grad: a symbol cannot be differentiated; use nd.compile(nd.grad(f)).graph")
+    _refuse_symbol(value)
     check_real(f"grad: {name}", value)
     is_scalar = value.kind in IMMUTABLE or not isinstance(item, Handle | np.ndarray)
     return dispatch.copy(value).with_kind(Kind.SCALAR if is_scalar else Kind.WRITABLE)
+
+
+def _refuse_symbol(value: Value) -> None:
+    if capture.is_symbol(value):
+        raise TypeError("grad: a symbol cannot be differentiated; use nd.compile(nd.grad(f)).graph")
 
 
 def _result(returned: Any, has_aux: bool, device: Device) -> Value:
@@ -114,6 +118,7 @@ def _result(returned: Any, has_aux: bool, device: Device) -> Value:
             "to return more, pass has_aux=True"
         )
     value = to_value(result, device)
+    _refuse_symbol(value)
     if value.shape:
         raise TypeError(
             f"grad: the function must return a scalar, got shape {value.shape}; sum it first"
@@ -134,11 +139,12 @@ def _pull(result: Value, sources: Sequence[Use], start: int) -> list[Total]:
 
 def _gradient(total: Total, argument: Value) -> NDArray:
     """Return an array with memory of its own, and with the argument's type."""
-    value = (
-        total.buffer()
-        if argument.stype == DENSE
-        else wrap(total.share()).tostype(argument.stype)._value
-    )
+    if argument.stype == DENSE:
+        value = total.buffer()
+    elif total.value is None:
+        value = zeros_like(argument, argument.stype)
+    else:
+        value = wrap(total.share()).tostype(argument.stype)._value
     return wrap(fit(wrap(value), total.outline, Saved.get).with_kind(argument.kind))
 
 

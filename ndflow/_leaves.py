@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ndflow._convert import ArrayLike, DTypeLike, Handle, upload
+from ndflow._names import note_attribute
 from ndflow._waiting import Waiting
 from ndflow.ops import capture, dispatch
 from ndflow.ops.autograd import tape
@@ -45,7 +46,7 @@ class Differentiable(Waiting):
         earlier, handle = self.grad, None
         if grad_req != "null":
             with capture.taped(None):
-                gradient = _zeros_like(value, stype or value.stype)
+                gradient = zeros_like(value, stype or value.stype)
             self._value = value = _attachable(value)
             leaf = Leaf(value, gradient, adds=grad_req == "add")
             history_of(value).attach(capture.whole(value.chunk), leaf)
@@ -57,7 +58,9 @@ class Differentiable(Waiting):
 
     @property
     def grad(self) -> Self | None:
-        """The gradient, once `attach_grad` has been called. It is always the same array."""
+        """The gradient, once `attach_grad` has been called. It is the same array until the next."""
+        if isinstance(self._value, View):
+            note_attribute(self, "_grad")
         return getattr(self, "_grad", None)
 
     @grad.setter
@@ -141,7 +144,7 @@ def _leaf_of(gradient: Handle) -> Leaf:
     return leaf
 
 
-def _zeros_like(value: Value, stype: str) -> Value:
+def zeros_like(value: Value, stype: str) -> Value:
     if stype in SPARSE and is_fixed(value.shape):
         zeros = nd.sparse.zeros(stype, value.shape, value.dtype, device=value.device)
     else:
@@ -193,7 +196,7 @@ def _store(walk: Pass, leaves: Mapping[Node, Sequence[Leaf]]) -> None:
         gradient = wrap(leaf.gradient)
         if not leaf.adds:
             is_sparse = gradient.stype in SPARSE
-            zero = wrap(_zeros_like(leaf.gradient, gradient.stype)) if is_sparse else 0
+            zero = wrap(zeros_like(leaf.gradient, gradient.stype)) if is_sparse else 0
             gradient[...] = stored_as(found.pop(), gradient.stype) if found else zero
         for part in found:
             gradient += stored_as(part, gradient.stype)

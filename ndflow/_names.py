@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import NamedTuple
@@ -18,6 +19,16 @@ class Name(NamedTuple):
     write: Callable[[object], None]
 
 
+# While `compile` captures: the attributes that the function reads, and that count as its names.
+noted: ContextVar[list[Name] | None] = ContextVar("ndflow.noted", default=None)
+
+
+def note_attribute(owner: object, text: str) -> None:
+    if (names := noted.get()) is not None:
+        read, write = partial(getattr, owner, text, None), partial(setattr, owner, text)
+        names.append(Name(text, read, write))
+
+
 class Names:
     """What the names of some functions are bound to now.
 
@@ -25,8 +36,8 @@ class Names:
     closure, as is the function that a wrapper calls.
     """
 
-    def __init__(self, roots: Iterable[object]) -> None:
-        self._bindings: list[tuple[Name, object]] = []
+    def __init__(self, roots: Iterable[object], others: Iterable[Name] = ()) -> None:
+        self._bindings: list[tuple[Name, object]] = [(name, name.read()) for name in others]
         seen: set[FunctionType] = set()
         frontier = [function for root in roots for function in _functions_in(root)]
         while frontier:

@@ -12,12 +12,13 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.engine._site import Site
 from ndflow.ops import fusion, inline, tasks
-from ndflow.ops.families.elementwise import COPY, UFUNCS
+from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.families.views import DETACH
 from ndflow.ops.gpu.transfers import TRANSFER
 from ndflow.ops.inference import DENSE
 from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import Call
+from ndflow.ops.sparse.choice import is_sparse_update
 from ndflow.ops.sparse.kernels import COMBINE_INTO, TOSTYPE
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import View
@@ -53,7 +54,8 @@ def compute_into(
     """Start a call and the write of its result. No other thread's call comes between the two."""
     inputs = _within_reach(call, inputs, device)
     plan = plan_for(call, inputs, device)
-    if plan.sparse and plan.is_final and _is_sparse_update(call, inputs, target):
+    is_in_place = plan.sparse and plan.is_final and inputs[0] is target
+    if is_in_place and is_sparse_update(call, [view.type for view in inputs]):
         write(Call(COMBINE_INTO, {"ufunc": call.op.kernel}, call.site), target, inputs)
         return
     result = View.new(plan.types[0])
@@ -90,16 +92,6 @@ def on_host(view: View, site: Site | None = None) -> View:
     if type(view.device) is not Gpu or isinstance(view.chunk.buffer, np.ndarray):
         return view
     return _transfer(view, cpu(0), site)
-
-
-def _is_sparse_update(call: Call, inputs: Sequence[View], target: View) -> bool:
-    """Tell whether a call is `dense += sparse` or `-=`, which need touch only what is stored."""
-    return (
-        call.op in (UFUNCS[np.add], UFUNCS[np.subtract])
-        and inputs[0] is target
-        and target.stype == DENSE
-        and inputs[1].shape == target.shape
-    )
 
 
 def _shares_memory(first: Device, second: Device) -> bool:

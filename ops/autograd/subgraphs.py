@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, TypeVar
 from ndflow.ops import capture
 from ndflow.ops.autograd.backward import Pass, behind
 from ndflow.ops.autograd.history import Node, Restore, Saved, Use, is_inexact, use_of, watch
-from ndflow.ops.capture import Capture, Placeholder
+from ndflow.ops.capture import Capture, Cell, Placeholder
 from ndflow.ops.control.binding import Binding
 from ndflow.ops.evaluation import evaluate, view_of
 from ndflow.ops.graph import Graph
+from ndflow.ops.inference import DENSE
+from ndflow.ops.registry import ElementwiseOp, ViewOp
+from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Value
 
 if TYPE_CHECKING:
@@ -90,22 +93,24 @@ class Recapture:
         return len(self.extras) - 1
 
     def place_residuals(
-        self, place: Callable[[Value], Place], constants: Mapping[int, Value] = {}
+        self, place: Callable[[Value], Place], constants: Mapping[int, Value] | None = None
     ) -> dict[Saved, Place]:
         """Call `place` once for each residual that changes, which may `emit` and save more.
 
-        `constants` has the outside values of the parameters that are the same at every call.
+        A loop gives `constants`, the outside values of the parameters that are the same at every
+        step. Its stacks are dense, so a sparse residual that never changes is computed outside.
         """
         parameters = self.recording.parameters
-        same = {
+        same: dict[capture.Base, Value] = {
             parameters[position].cell: value
-            for position, value in constants.items()
+            for position, value in (constants or {}).items()
             if value.type == parameters[position].type
             and capture.memory_of(value) not in self._changing
         }
         places: dict[Saved, Place] = {}
         by_memory: dict[object, Place] = {}
         outside: dict[Saved, Value] = {}
+        recipes: dict[capture.Base, tuple[Graph, list[Value]]] = {}
         with self.reopened():
             while fresh := [s for s in self._saved() if s not in places and s not in outside]:
                 for saved in fresh:
@@ -115,10 +120,15 @@ class Recapture:
                     ):
                         outside[saved] = value
                         continue
+                    is_stacked_sparse = constants is not None and value.stype != DENSE
+                    if is_stacked_sparse and (recipe := self._recipe(value, same)):
+                        outside[saved], recipes[capture.base_of(value)] = value, recipe
+                        continue
                     key = capture.base_of(value), value.layout, id(value.steps), value.is_detached
                     if key not in by_memory:
                         by_memory[key] = place(value)
                     places[saved] = by_memory[key]
+        same |= {cell: evaluate(*recipe)[0] for cell, recipe in recipes.items()}
         for saved, value in outside.items():
             if isinstance(value, Placeholder) and value.cell in same:
                 value = view_of(same[value.cell], capture.path_of(value), ())
@@ -137,6 +147,31 @@ class Recapture:
         uses = list(filter(None, (*taped.results, *taped.extras, *taped.sources.values())))
         holders: list[Use | Node] = [*uses, *behind(use.node for use in uses)]
         return dict.fromkeys(saved for holder in holders for saved in holder.saved())
+
+    def _recipe(
+        self, value: Value, same: Mapping[capture.Base, Value]
+    ) -> tuple[Graph, list[Value]] | None:
+        """Return how to compute a value's base from what never changes, by ops that cannot fail."""
+        known = {cell.first_slot: outer for cell, outer in same.items() if isinstance(cell, Cell)}
+        for base, closure in self.recording.closures.items():
+            if capture.origin(base) not in self._changing:
+                known[closure.first_slot] = capture.whole(base)
+        graph, cell = self.recording.graph([], []), capture.base_of(value)
+        assert isinstance(cell, Cell)
+        needed, nodes = {cell.slot}, []
+        for node in reversed(graph.nodes):
+            if needed.isdisjoint(node.outputs):
+                continue
+            is_plain = isinstance(node.call.op, ViewOp | ElementwiseOp) and not node.call.late
+            if not (is_plain and all(is_fixed(graph.types[slot].shape) for slot in node.inputs)):
+                return None
+            needed = needed.difference(node.outputs).union(node.inputs)
+            nodes.append(node)
+        if not needed <= known.keys():
+            return None
+        inputs = tuple(sorted(needed))
+        recipe = Graph(graph.types, inputs, tuple(nodes[::-1]), (cell.slot,), graph.kinds)
+        return recipe, [known[slot] for slot in inputs]
 
     def _is_invariant(self, value: Value) -> bool:
         is_own = isinstance(value, Placeholder) and value.cell.capture() is self.recording

@@ -16,6 +16,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import attrs
 
@@ -34,6 +35,7 @@ from ndflow.ops.families.numbers import CONVERT_NUMBER
 from ndflow.ops.graph import UPDATE, Graph, Node
 from ndflow.ops.registry import Call, Op, ViewOp
 from ndflow.ops.shapes import is_fixed
+from ndflow.ops.sparse import updates
 from ndflow.ops.stains import Stains
 from ndflow.ops.values import Type, with_operands
 from ndflow.ops.view import Part, TrackedChunk, View, creations_of, reads_of
@@ -47,6 +49,8 @@ Path: TypeAlias = tuple[int, ...]
 
 # A loop keeps its place ahead of younger work for this long, and then goes to the back.
 _TURN_SECONDS = 0.004
+
+_schedules: WeakKeyDictionary[Graph, list[tuple[Node, list[int]]]] = WeakKeyDictionary()
 
 
 @attrs.frozen(eq=False)
@@ -128,7 +132,9 @@ class Driver:
     def replay(self, graph: Graph, inputs: Sequence[View], path: Path) -> list[View]:
         """Push the nodes of a graph, and return its outputs."""
         slots = dict(zip(graph.inputs, inputs, strict=True))
-        for node, expired in zip(graph.nodes, graph.expiries, strict=True):
+        if (schedule := _schedules.get(graph)) is None:
+            schedule = _schedules[graph] = updates.merged(graph)
+        for node, expired in schedule:
             try:
                 given = [slots[slot] for slot in node.inputs]
                 outputs = _start_node(node, given, graph, path, self.is_compiled)

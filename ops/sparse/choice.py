@@ -58,6 +58,15 @@ def may_give_sparse(op: Op) -> bool:
     return op in _RULES or isinstance(op, WriteOp) or op.infer_stype is not default_storage
 
 
+def is_sparse_update(call: Call, inputs: Sequence[Type]) -> bool:
+    """Tell whether a call, if written to its first input, need touch only what is stored."""
+    return (
+        call.op in (UFUNCS[np.add], UFUNCS[np.subtract])
+        and inputs[0].stype == DENSE != inputs[1].stype
+        and inputs[0].shape == inputs[1].shape
+    )
+
+
 def is_everything(key: Key) -> bool:
     """Tell whether a key picks all of an array, in its own shape."""
     return all(entry is ... or (type(entry) is Slice and entry == Slice()) for entry in key)

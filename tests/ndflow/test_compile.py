@@ -257,3 +257,14 @@ def test_reading_an_outside_array_in_python_is_refused():
     flag = nd.array(True)
     with pytest.raises(RuntimeError, match="frozen at capture"):
         nd.compile(lambda x: x if flag else -x)(1.0)
+
+
+def test_a_gradient_that_is_attached_again_is_followed():
+    weights = [nd.array([1.0, 2.0])]
+    read = nd.compile(lambda: weights[0].grad + 0)
+    for scale in 3.0, 5.0:
+        weights[0].attach_grad()
+        with nd.autograd.record():
+            loss = (scale * weights[0]).sum()
+        loss.backward()
+        assert_same(read(), np.full(2, scale))

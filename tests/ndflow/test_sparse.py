@@ -213,9 +213,10 @@ def test_what_a_loop_stacks_takes_the_fallback():
         assert_same(nd.foreach(lambda row, s: (row, s), a, ())[0], MATRIX)
     with fallbacks("foreach"):
         assert_same(nd.foreach(lambda x, s: (a, s), nd.ones(2), ())[0], np.stack([MATRIX] * 2))
-    with fallbacks("foreach"):  # The gradient needs each step's transpose.
-        loop = nd.grad(lambda v: nd.foreach(lambda x, h: (None, a.T @ h), v[:2], v)[1].sum())
-        assert_same(loop(VECTOR), MATRIX @ MATRIX @ np.ones(3))
+    with fallbacks("foreach"):  # The gradient needs each step's own matrix.
+        scales = nd.array([1.0, 2.0])
+        loop = nd.grad(lambda v: nd.foreach(lambda x, h: (None, x * a.T @ h), scales, v)[1].sum())
+        assert_same(loop(VECTOR), 2 * MATRIX @ MATRIX @ np.ones(3))
     with pytest.raises(TypeError, match="storage type csr before a step but default after"):
         nd.foreach(lambda x, m: (None, m + np.ones((3, 3))), nd.ones(2), a)
 
@@ -293,3 +294,64 @@ def test_conjugate_gradients_on_a_million_rows():
     norms, (x, *_) = nd.while_loop(lambda x, r, p, n: n > 1e-15, step, (0 * b, b, b, b @ b), 50)
     assert len(norms) == 2
     assert np.abs(host @ x.asnumpy() - b.asnumpy()).max() < 1e-9
+
+
+def subtract(table, rows):
+    table -= 0.5 * rows
+
+
+def subtract_through_a_view(table, rows):
+    table[...] -= 0.5 * rows
+
+
+@pytest.mark.parametrize("update", [subtract, subtract_through_a_view])
+def test_a_captured_update_touches_only_the_stored_rows(update):
+    table = nd.ones((500_000, 2))
+    rows = nd.sparse.from_rows([1], [[1.0, 2.0]], table.shape)
+    with within_bytes(2_000_000):
+        nd.compile(update)(table, rows)
+        nd.foreach(lambda *_: (update(table, rows), None), nd.ones(2), None)
+    assert_same(table[:3], np.array([[1, 1], [-0.5, -2], [1, 1]]))
+
+
+def test_a_captured_sum_that_is_no_update_is_left_alone():
+    def program(x, y, z, s):
+        x[...] = y + s
+        y[...] = total = y + s
+        z[::-1] = z + s
+        z.T[...] -= s
+        return x, y, z, total
+
+    results = [
+        run(*(nd.array(MATRIX * k) for k in (2, 3, 4)), stored("csr"))
+        for run in (program, nd.compile(program))
+    ]
+    for plain, compiled in zip(*results, strict=True):
+        assert_same(compiled, plain.asnumpy())
+
+
+@pytest.mark.parametrize("derive", [lambda a: a.T, lambda a: (2 * a - a.T).T])
+def test_a_loop_gradient_keeps_sparse_what_the_body_derives_from_a_closure(derive):
+    def loss(x, a):
+        step = lambda _, x: (None, nd.tanh(derive(a) @ x))  # noqa: E731
+        return nd.foreach(step, nd.ones(3), x)[1].sum()
+
+    def slope(x, a):
+        return (nd.grad(loss)(x, a) ** 2).sum()
+
+    for f in nd.grad(loss), nd.compile(nd.grad(loss)), nd.grad(slope):
+        np.testing.assert_allclose(f(VECTOR, stored("csr")), f(VECTOR, nd.array(MATRIX)))
+
+
+def test_the_gradient_of_an_unused_sparse_argument_is_never_dense():
+    table = nd.sparse.zeros("row_sparse", (500_000, 2))
+    with within_bytes(2_000_000):
+        gradient = nd.grad(lambda table: nd.ones(()))(table)
+    assert nd.sparse.to_rows(gradient)[0].shape == (0,)
+
+
+def test_a_scipy_matrix_in_the_wrong_place_says_what_to_write():
+    with pytest.raises(TypeError, match=r"convert it with nd\.array"):
+        nd.compile(lambda a: a)(scipy.sparse.csr_array(MATRIX))
+    with pytest.raises(TypeError, match="return a dense array"):
+        nd.register_op("thinned", scipy.sparse.csr_array)(MATRIX).wait_to_read()
