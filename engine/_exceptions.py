@@ -6,9 +6,9 @@ reader, those would hold the array in turn, and its memory would wait for the ga
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Generator
 from contextlib import suppress
-from traceback import walk_tb
 from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, TracebackType
 from typing import Any, TypeVar
 
@@ -22,10 +22,7 @@ def detach(error: Error) -> Error:
     errors: list[BaseException] = [error]
     known = {id(error)}
     for item in errors:
-        outline = None
-        for frame, line in reversed(list(walk_tb(item.__traceback__))):
-            outline = TracebackType(outline, _stand_in(frame), 0, line or 0)
-        BaseException.with_traceback(item, outline)
+        BaseException.with_traceback(item, _outline(item.__traceback__))
         members = item.exceptions if isinstance(item, BaseExceptionGroup) else ()
         for other in (item.__cause__, item.__context__, *members):
             if other is not None and id(other) not in known:
@@ -34,19 +31,44 @@ def detach(error: Error) -> Error:
     return error
 
 
+def _outline(entry: TracebackType | None) -> TracebackType | None:
+    """An exception that is raised again keeps its old outline, which is shared, not copied."""
+    frames = []
+    while entry is not None and entry.tb_frame.f_code.co_names != _CODE.co_names:
+        frames.append((entry.tb_frame, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    for frame, line in reversed(frames):
+        entry = TracebackType(entry, _stand_in(frame, line), 0, line)
+    return entry
+
+
 def _template() -> Generator[None]:
     yield
 
 
-# With no position for any instruction, Python prints the traceback's own line and marks no columns.
-_CODE = _template.__code__.replace(co_linetable=b"\xf8" * (len(_template.__code__.co_code) // 2))
+_CODE = _template.__code__.replace(co_names=("<stand-in>",))
+_NO_COLUMNS = 0xE8  # In a line table: one instruction, followed by its change of line.
 
 
-def _stand_in(frame: FrameType) -> FrameType:
+def _line_table(offset: int) -> bytes:
+    """Put every instruction `offset` lines below the first. Debuggers need a frame's own line."""
+    table = [_NO_COLUMNS]
+    rest = abs(offset) << 1 | (offset < 0)
+    while rest >= 64:  # six bits at a time
+        table.append(64 | rest & 63)
+        rest >>= 6
+    return bytes([*table, rest, *(_NO_COLUMNS, 0) * (len(_CODE.co_code) // 2 - 1)])
+
+
+def _stand_in(frame: FrameType, line: int) -> FrameType:
     """A cleared frame still has its closure and its callers. A new generator's has neither."""
     real = frame.f_code
     code = _CODE.replace(
-        co_filename=real.co_filename, co_name=real.co_name, co_firstlineno=real.co_firstlineno
+        co_filename=real.co_filename,
+        co_name=real.co_name,
+        co_qualname=real.co_qualname,
+        co_firstlineno=real.co_firstlineno,
+        co_linetable=_line_table(line - real.co_firstlineno),
     )
     stand_in: FrameType = FunctionType(code, frame.f_globals)().gi_frame
     return stand_in
@@ -59,7 +81,7 @@ def duplicate(error: Error) -> Error:
     classes that have an `__init__`.
     """
     kind = type(error)
-    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin: Any = next(base for base in kind.__mro__ if vars(builtins).get(base.__name__) is base)
     arguments = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
     if hasattr(kind, "__del__"):
         return error
@@ -70,15 +92,14 @@ def duplicate(error: Error) -> Error:
     vars(copy).update(vars(error))
     if isinstance(notes := vars(error).get("__notes__"), list):
         vars(copy)["__notes__"] = list(notes)
-    fields = [
-        field
-        for base in kind.__mro__[:-1]
-        for name, field in vars(base).items()
-        if isinstance(field, _FIELDS) and name != "__dict__"
-    ]
-    # Setting the cause changes `__suppress_context__`, so that comes last.
-    for field in *fields, vars(BaseException)["__suppress_context__"]:
-        with suppress(AttributeError):  # It is not set, or cannot be.
-            if (value := field.__get__(error)) is not None:
-                field.__set__(copy, value)
+    for base in kind.__mro__[:-1]:
+        for name, field in vars(base).items():
+            if isinstance(field, _FIELDS) and name != "__dict__":
+                with suppress(AttributeError):  # It is not set, or cannot be.
+                    value = field.__get__(error)
+                    # A built-in field reads as None while it is unset, but prints otherwise.
+                    if value is not None or "__slots__" in vars(base):
+                        field.__set__(copy, value)
+    # Setting the cause has changed this.
+    vars(BaseException)["__suppress_context__"].__set__(copy, error.__suppress_context__)
     return copy

@@ -226,10 +226,22 @@ class Custom(Exception):
         self.slot, self.detail = code, detail
 
 
+class Homeless(Exception):
+    __module__ = "builtins"  # like a class that `exec` makes
+
+    def __new__(cls, *arguments):
+        error = super().__new__(cls, *arguments)
+        error.code = arguments[0]
+        return error
+
+
 @pytest.mark.parametrize(
     ("error", "names"),
     [
         (Custom(7, detail=[]), ["slot", "detail"]),
+        (Custom(None, detail=None), ["slot", "detail"]),
+        (np.exceptions.AxisError(3, 1), ["axis", "ndim"]),
+        (Homeless(7), ["code"]),
         (FileNotFoundError(2, "missing", "name"), ["errno", "filename", "filename2"]),
         (OSError("plain"), ["errno"]),
         (UnicodeDecodeError("utf-8", b"abc", 1, 2, "bad"), ["object", "start", "end"]),
@@ -253,6 +265,27 @@ def test_each_reader_gets_an_equal_exception_of_its_own(error, names):
     text = "".join(traceback.format_exception(caught[1]))
     assert re.search(r"in function\n.*raise error", text)
     assert "the first reader's" not in text
+
+
+def frames_of_failure(function):
+    variable = Var()
+    nd.push(function, writes=[variable])
+    with pytest.raises(LookupError) as caught:
+        variable.wait_to_read(DEADLINE)
+    return list(traceback.walk_tb(caught.tb))
+
+
+@pytest.mark.parametrize("line", [1, 32, 33, 5000])
+def test_a_debugger_finds_the_line_of_the_failed_frame(line):
+    code = compile("\n" * (line - 1) + "{}[0]", "script", "exec")
+    frame, found = frames_of_failure(lambda: exec(code, {}))[-1]
+    assert (frame.f_lineno, found, frame.f_code.co_qualname) == (line, line, "<module>")
+
+
+def test_an_exception_that_is_raised_again_shares_its_earlier_frames():
+    function = raises(KeyError())
+    first, second = frames_of_failure(function), frames_of_failure(function)
+    assert second[-1][0] is first[-1][0]
 
 
 def test_a_done_that_is_dropped_fails_its_operation():
