@@ -30,6 +30,7 @@ _QUIET_ROUNDS = 5
 _EXECUTORS = {"concurrent.futures.thread", "concurrent.futures.process"}
 
 _process_trace = ExitStack()
+_is_exit_interrupted = False
 
 
 def configure(
@@ -116,9 +117,13 @@ def _finish_before_executors() -> None:
     shutdown = vars(threading)["_shutdown"]
 
     def finish_and_shut_down() -> None:
+        global _is_exit_interrupted
         try:
             if _EXECUTORS & sys.modules.keys() and not (scheduler.closing or _is_hurried()):
                 _finish_functions()
+        except KeyboardInterrupt:
+            _is_exit_interrupted = True  # Python only prints it, and goes on to the exit handlers.
+            raise
         finally:
             shutdown()
 
@@ -148,7 +153,7 @@ def _finish_functions() -> None:
 
 
 def _is_hurried() -> bool:
-    return is_control_c(getattr(sys, "last_value", None))
+    return _is_exit_interrupted or is_control_c(getattr(sys, "last_value", None))
 
 
 def _stop_endless_chain(exit_age: int, deadlines: dict[int, float], operation: Operation) -> None:

@@ -332,6 +332,22 @@ def test_work_may_use_an_executor_at_exit():
     assert (result.returncode, result.stdout, result.stderr) == (0, "all done\n", "")
 
 
+def test_one_ctrl_c_ends_an_exit_that_keeps_executors_open():
+    result = run_python("""
+        import concurrent.futures.thread, signal, threading
+        from ndflow.engine._scheduler import scheduler
+
+        def stuck():
+            while not any(other.name == "exit" for other in list(scheduler.pending)):
+                pass
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            threading.Event().wait()
+
+        nd.push(stuck)
+    """)
+    assert "at exit, this had not ended: operation 'stuck'" in result.stderr
+
+
 def test_a_function_that_keeps_pushing_itself_does_not_block_exit():
     result = run_python("""
         import atexit, concurrent.futures.thread, threading
