@@ -15,7 +15,7 @@ import numpy as np
 
 from ndflow._convert import NUMBER_TYPES, Handle, device_of, to_value
 from ndflow._graph import Graph
-from ndflow._names import Name, Names, noted
+from ndflow._names import Name, Names, members_of, noted
 from ndflow._ndarray import NDArray, wrap
 from ndflow._trees import leaves, rebuild, structure
 from ndflow.engine._site import user_site
@@ -183,7 +183,7 @@ def _capture(fn: Callable[..., Any], arguments: _Arguments) -> _Entry:
         return [to_value(x, arguments.device) for x in items.values() if isinstance(x, _ARRAYS)]
 
     roots = fn, *arguments.statics
-    before = Names(roots)
+    before = Names(roots, members_of([*roots, *Names(roots).values()]))
     attributes: list[Name] = []
     token = noted.set(attributes)
     try:

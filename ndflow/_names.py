@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import dis
+import itertools
+import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import NamedTuple
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from ndflow._convert import Handle
 
 _UNBOUND = object()
+_MOST_MEMBERS = 5000  # A function may name a whole data set.
 _PLAIN = bool, int, float, complex, str
 
 
@@ -61,10 +67,45 @@ class Names:
             if now is not before and not (type(now) in _PLAIN and repr(now) == repr(before)):
                 yield name, before
 
+    def values(self) -> list[object]:
+        return [value for _, value in self._bindings]
+
     def _add(self, name: Name) -> list[FunctionType]:
         value = name.read()
         self._bindings.append((name, value))
         return list(_functions_in(value))
+
+
+def members_of(owners: Iterable[object]) -> Iterator[Name]:
+    """Yield the attributes and items of some objects, and theirs in turn, the nearest first."""
+    return itertools.islice(_members(owners), _MOST_MEMBERS)
+
+
+def _members(owners: Iterable[object]) -> Iterator[Name]:
+    frontier, seen = deque(owners), set()
+    while frontier:
+        owner = frontier.popleft()
+        if id(owner) in seen or isinstance(
+            owner, (*_PLAIN, type, ModuleType, FunctionType, Handle)
+        ):
+            continue
+        seen.add(id(owner))
+        if isinstance(owner, MethodType | tuple):
+            frontier += owner[:_MOST_MEMBERS] if isinstance(owner, tuple) else [owner.__self__]
+            continue
+        table: Any = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
+        keys = range(len(table)) if isinstance(table, list) else table
+        for key in list(itertools.islice(keys, _MOST_MEMBERS)):
+            text = f"[{key!r}]" if table is owner else f".{key}"
+            name = Name(text, partial(_item, table, key), partial(operator.setitem, table, key))
+            frontier.append(name.read())
+            yield name
+
+
+def _item(table: Any, key: Any) -> object:
+    if isinstance(table, list):
+        return table[key] if key < len(table) else _UNBOUND
+    return table.get(key, _UNBOUND)
 
 
 def _is_ours(function: FunctionType) -> bool:

@@ -28,7 +28,7 @@ def load_scipy() -> Any:
         import scipy.sparse
     except ImportError as error:
         raise ImportError(
-            "sparse arrays need SciPy; install the sparse extra: pip install 'ndflow[sparse]'"
+            "sparse arrays need SciPy; install ndflow's sparse extra, or run: pip install scipy"
         ) from error
     return scipy.sparse
 

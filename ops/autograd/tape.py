@@ -59,7 +59,8 @@ class Tape:
             )
         if target.is_detached or not self.follows([target, *inputs]):
             return False
-        self.check_write(call.op.name, [target])
+        if not replaying.get() or self.needs_gradients(inputs):  # A graph has no pause to show.
+            self.check_write(call.op.name, [target])
         node, history = WriteNode(call, target, inputs), history_of(target)
         history.overwrite(target, *node.label, is_whole=False)
         history.set_origin(node)

@@ -116,6 +116,42 @@ def test_rebinding_an_array_in_the_function_is_refused_and_undone():
         nd.compile(lambda table: table.update(w=table["w"] - 1))({"w": w})
 
 
+def test_rebinding_an_attribute_or_an_item_is_refused_and_undone():
+    class Model:
+        def __init__(self):
+            self.w, self.layers = nd.ones(1), [{"w": nd.ones(1)}]
+
+        @nd.compile
+        def step(self):
+            self.w = self.w * 2
+
+    def step_layer():
+        model.layers[0]["w"] = model.layers[0]["w"] * 2
+
+    model = Model()
+    for function, name in (model.step, r"\.w"), (nd.compile(step_layer), r"\['w'\]"):
+        with pytest.raises(TypeError, match=f"rebinds `{name}`"):
+            function()
+    assert_same([model.w, model.layers[0]["w"]], [np.ones(1)] * 2)
+
+
+def test_a_paused_update_works_under_a_recording():
+    @nd.compile
+    def update(w):
+        with nd.autograd.pause():
+            w -= 0.5 * w
+
+    w = nd.ones(1)
+    w.attach_grad()
+    with nd.autograd.record():
+        update(w)
+        y = w * w
+        with pytest.raises(RuntimeError, match="attached cannot be written"):
+            nd.compile(lambda w: w.__imul__(2))(w)
+    y.backward()
+    assert_same([w, w.grad], [np.full(1, 0.5), np.ones(1)])
+
+
 def test_the_names_of_a_function_argument_count_too():
     def scaled(x):
         return x * factor

@@ -126,7 +126,7 @@ def test_without_scipy_the_call_says_what_to_install(monkeypatch):
         lambda: nd.sparse.from_rows([0], [[1.0]], (2, 1)),
         lambda: nd.ones((2, 2)).attach_grad(stype="row_sparse"),
     ):
-        with pytest.raises(ImportError, match=r"pip install 'ndflow\[sparse\]'"):
+        with pytest.raises(ImportError, match="pip install scipy"):
             make()
 
 
