@@ -27,6 +27,7 @@ from ndflow.engine._workers import this_thread
 # At exit, how long a missing `done` is waited for, and how long before a slow exit is explained.
 _GRACE_SECONDS = 2.0
 _QUIET_ROUNDS = 5
+_FREE_GENERATIONS = 8
 _EXECUTORS = {"concurrent.futures.thread", "concurrent.futures.process"}
 
 _process_trace = ExitStack()
@@ -156,20 +157,31 @@ def _is_hurried() -> bool:
     return _is_exit_interrupted or is_control_c(getattr(sys, "last_value", None))
 
 
-def _stop_endless_chain(exit_age: int, deadlines: dict[int, float], operation: Operation) -> None:
-    """Functions that each push the next get the same grace as a loop."""
-    # Its rank is the age of the operation that pushed it.
-    if operation.origin < exit_age < operation.rank and type(operation.scope) is not InnerScope:
-        now = time.monotonic()
-        if now > deadlines.setdefault(operation.origin, now + _GRACE_SECONDS):
-            raise RuntimeError("functions kept pushing more functions after the program had ended")
+class _Chains:
+    """At exit, long chains of functions that each push the next get the same grace as a loop."""
+
+    def __init__(self) -> None:
+        self._exit_age = next(ages)
+        self._generations: dict[int, int] = {}  # by age
+        self._deadlines: dict[int, float] = {}  # by origin
+
+    def check(self, operation: Operation) -> None:
+        if operation.origin > self._exit_age or type(operation.scope) is InnerScope:
+            return
+        # Its rank is the age of the operation that pushed it.
+        generation = self._generations.get(operation.rank, 0) + 1
+        self._generations[operation.age] = generation
+        if generation > _FREE_GENERATIONS:
+            now = time.monotonic()
+            if now > self._deadlines.setdefault(operation.origin, now + _GRACE_SECONDS):
+                raise RuntimeError("functions kept pushing more after the program had ended")
 
 
 def _exit() -> None:
     """Finish the queued work while Python is still whole, then report what is left over."""
     if scheduler.closing:
         return
-    scheduler.check_at_exit = partial(_stop_endless_chain, next(ages), {})
+    scheduler.check_at_exit = _Chains().check
     scheduler.closing = True
     disown_turns()
     with _process_trace:

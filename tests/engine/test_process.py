@@ -348,6 +348,29 @@ def test_one_ctrl_c_ends_an_exit_that_keeps_executors_open():
     assert "at exit, this had not ended: operation 'stuck'" in result.stderr
 
 
+def test_exit_finishes_nested_work_however_long_it_takes():
+    result = run_python("""
+        import atexit, threading
+        from ndflow.engine import _lifecycle
+        _lifecycle._GRACE_SECONDS = 0.01
+        ending, order = threading.Event(), nd.engine.Var()
+        atexit.register(ending.set)
+
+        def leaves():
+            for i in range(5):
+                nd.push(lambda i=i: (threading.Event().wait(0.02), print(i)), writes=[order])
+
+        def root():
+            ending.wait()
+            while not _lifecycle.scheduler.closing:
+                pass
+            nd.push(leaves)
+
+        nd.push(root)
+    """)
+    assert result.stdout.split() == list("01234")
+
+
 def test_a_function_that_keeps_pushing_itself_does_not_block_exit():
     result = run_python("""
         import atexit, concurrent.futures.thread, threading
