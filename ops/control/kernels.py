@@ -17,7 +17,7 @@ from ndflow.ops.gpu.loops import GpuLoop
 from ndflow.ops.graph import Graph
 from ndflow.ops.inference import DENSE
 from ndflow.ops.loops.flattening import has_fixed_types
-from ndflow.ops.loops.kernel import LoopKernel, Parts
+from ndflow.ops.loops.kernel import PAUSED, LoopKernel, Parts
 from ndflow.ops.loops.statements import Unsuitable
 from ndflow.ops.native.loops import CpuLoop
 from ndflow.ops.registry import Call, Slice
@@ -207,7 +207,8 @@ class _Loop:
         last = self.steps + int(min(most, kernel.most_steps))
         shapes = zip(self._stacks, kernel.row_shapes, strict=True)
         rows = [stack.extend(shape, last - self.steps) for stack, shape in shapes]
-        outcome = kernel.outcome((yield from driver.read(kernel.start(self.steps, last, rows))))
+        report = yield from driver.read(kernel.start(self.steps, last, rows))
+        outcome = kernel.outcome(report)
         if isinstance(outcome, Failure):
             driver.fail(outcome)
         else:
@@ -215,7 +216,7 @@ class _Loop:
             for stack in self._stacks:
                 stack.count = outcome
         yield from driver.pace(1)
-        return self.steps == last
+        return self.steps == last or int(report[1]) == PAUSED
 
     def results(self) -> list[View]:
         return [stack.finish() for stack in self._stacks] + self.variables

@@ -22,6 +22,8 @@ from ndflow.storage.pool import Buffer
 # The steps taken, the number of the check that failed, and the values that it failed on.
 REPORT_SHAPE = (2 + 64,)
 REPORT = Type(REPORT_SHAPE, np.dtype(np.int64), cpu(0))
+# In place of a check's number: the launch has done its share of work, and the loop goes on.
+PAUSED = -1
 
 
 class Parts(NamedTuple):
@@ -90,7 +92,7 @@ class LoopKernel:
 
     def outcome(self, report: Buffer) -> int | Failure:
         """Return how many steps have been taken in all, or why one of them failed."""
-        if not report[1]:
+        if report[1] in (0, PAUSED):
             return int(report[0])
         call, dtypes, explain = self._checks[report[1] - 1]
         try:

@@ -13,17 +13,22 @@ import numpy as np
 from ndflow.engine._operation import Operation
 from ndflow.ops.families import reductions
 from ndflow.ops.loops.flattening import Flat
-from ndflow.ops.loops.kernel import REPORT, REPORT_SHAPE, LoopKernel, Parts
-from ndflow.ops.loops.passes import fuse, hoist
+from ndflow.ops.loops.kernel import PAUSED, REPORT, REPORT_SHAPE, LoopKernel, Parts
+from ndflow.ops.loops.numbers import BOOL, INTEGER, call
+from ndflow.ops.loops.passes import fuse, hoist, in_every_block
 from ndflow.ops.loops.statements import (
     Apply,
     Block,
+    Branch,
+    Constant,
     Fold,
+    Guard,
     Map,
     Product,
     Repeat,
     Routine,
     Statement,
+    Temporaries,
     Unsuitable,
     expression_of,
     scratch_offsets,
@@ -43,6 +48,7 @@ from ndflow.storage.pool import Buffer
 _MOST_FOR_A_STATEMENT = 500_000
 _MOST_FOR_A_STEP = 4_000_000
 _LAUNCH = 2_000_000
+_MOST_UNMETERED = 20  # A branch that takes no longer is not worth counting.
 _PER_TERM, _PER_LANE_CALL, _PER_FOLDED, _PER_MULTIPLIED_BYTE = 0.3, 10, 1.5, 0.01
 # The time to compile grows faster than their number.
 _MOST_STATEMENTS = 1000
@@ -85,7 +91,8 @@ class CpuLoop(LoopKernel):
         began = time.thread_time_ns()  # Not the clock, which would count the wait for the GIL.
         self._kernel((ctypes.c_int64 * len(words))(*words))
         taken = max(time.thread_time_ns() - began, 1)
-        self.most_steps = max(min((last - first) * _LAUNCH // taken, 8 * self.most_steps), 1)
+        steps = int(status[0]) - first
+        self.most_steps = max(min(steps * _LAUNCH // taken, 8 * self.most_steps), 1)
         report.chunk.buffer = status
 
 
@@ -102,8 +109,40 @@ def _optimise(parts: Parts) -> _Optimised | None:
     routine = fuse(hoist(panels.arrange(flat.routine)))
     if (cost := _cost(routine.step) + 1) > _MOST_FOR_A_STEP:
         return None
+    routine = _metered(routine)
     return _Optimised(
         flat._replace(routine=routine), cost, scratch_offsets(routine, VECTOR_BYTES)[1]
+    )
+
+
+def _metered(routine: Routine) -> Routine:
+    """Count the work of costly branches, and end a launch that has done too much of it.
+
+    A launch's length follows the pace of the last one, which may have taken only cheap branches.
+    """
+    temporaries = Temporaries(routine.arguments, routine.temporaries)
+    spent = temporaries.add((), INTEGER)
+
+    def charged(arm: Block) -> Block:
+        cost = int(_cost(arm, with_branches=False))
+        return (Map(spent, call(np.add, spent, cost)), *arm) if cost > _MOST_UNMETERED else arm
+
+    def rewrite(block: Block) -> Block:
+        return tuple(
+            Branch(x.condition, (charged(x.blocks[0]), charged(x.blocks[1])))
+            if isinstance(x, Branch)
+            else x
+            for x in block
+        )
+
+    step = in_every_block(routine.step, rewrite)
+    if step == routine.step:
+        return routine
+    reset = Map(spent, Constant(0, INTEGER))
+    stop = reset, Guard(Constant(1, BOOL), PAUSED, ())
+    pause = Branch(call(np.greater, spent, 4 * _LAUNCH), (stop, ()))
+    return Routine(
+        routine.arguments, tuple(temporaries.sizes), (*routine.prologue, reset), (pause, *step)
     )
 
 
@@ -137,10 +176,13 @@ def _own_cost(statement: Statement) -> float:
     return (each + _PER_TERM) * (statement.target.size if isinstance(statement, Map) else 1)
 
 
-def _cost(block: Block) -> float:
+def _cost(block: Block, *, with_branches: bool = True) -> float:
     total = 0.0
     for statement in block:
-        inner = max(map(_cost, getattr(statement, "blocks", ())), default=0)
+        if isinstance(statement, Branch) and not with_branches:
+            continue
+        blocks = getattr(statement, "blocks", ())
+        inner = max((_cost(x, with_branches=with_branches) for x in blocks), default=0)
         times = statement.times if isinstance(statement, Repeat) else 1
         total += times * (_own_cost(statement) + inner)
     return total

@@ -8,6 +8,7 @@ import pytest
 
 import ndflow as nd
 from ndflow.ops.control import kernels
+from ndflow.ops.native.loops import CpuLoop
 from tests.helpers import assert_same, fail, plain
 
 
@@ -149,6 +150,28 @@ def test_the_program_alone_decides_on_a_kernel(run, native, expected):
         with nd.tracing() as trace:
             assert 1.7 < run()[0].item() <= 2
         assert has_kernel(trace) == expected
+
+
+@pytest.mark.parametrize("is_foreach", [True, False])
+def test_a_launch_ends_early_when_the_steps_turn_to_a_costly_branch(monkeypatch, is_foreach):
+    # As after a long run of cheap steps, when one launch may take millions.
+    monkeypatch.setattr(CpuLoop, "most_steps", property(lambda _: 10**6, lambda *_: None), False)
+    wide, tests = nd.zeros(20_000), nd.zeros(())
+
+    def step(i):
+        return nd.cond(i < 100, lambda: i * 1.0, lambda: nd.sin(wide * i).sum() + i), i + 1
+
+    def test(i):
+        tests[...] += 1
+        return i < 300
+
+    with nd.tracing() as trace:
+        if is_foreach:
+            rows, _ = nd.foreach(lambda _, i: step(i), nd.ones(300), 0)
+        else:
+            rows, _ = nd.while_loop(test, step, 0)
+        assert_same([rows, tests], [np.arange(300.0), 0.0 if is_foreach else 301.0])
+    assert sum(event.name.endswith("(steps)") for event in trace._events) > 4
 
 
 def test_a_failure_in_a_closure_matters_only_if_it_is_read():
