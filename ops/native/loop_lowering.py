@@ -41,6 +41,9 @@ from ndflow.ops.native.panels import tile_of
 from ndflow.ops.native.program import VECTOR_BYTES, Stride, merge_axes
 from ndflow.storage.pool import DType
 
+# A product adds this many terms in turn, and then adds such sums, which keeps rounding small.
+_RUN = 256
+
 
 class _Cursor(NamedTuple):
     """An address, with a stride in bytes for each of the loops that are yet to move it."""
@@ -151,15 +154,24 @@ class _Lowering:
                     sums = self._tile(
                         self._at(a, layer, row),
                         self._at(b, layer, None, column),
-                        left,
-                        count,
-                        lanes,
+                        left.shape[2],
+                        [self._constant(0, left.dtype, lanes)] * count,
                     )
                     corner = self._at(out, layer, row, column)
                     for number, total in enumerate(sums):
                         self._store(self._at(corner, None, INDEX(number)), total)
 
-    def _tile(self, a: _Cursor, b: _Cursor, left: Place, rows: int, width: int) -> list[Lanes]:
+    def _tile(self, a: _Cursor, b: _Cursor, count: int, zeros: list[Lanes]) -> list[Lanes]:
+        """Return the sums of `count` terms, as a vector for each row of the tile."""
+        rows, width, size = len(zeros), zeros[0].value.type.count, 1
+        while size * _RUN < count:
+            size *= _RUN
+
+        def add_run(number: Any, sums: list[Lanes], length: int = size) -> list[Lanes]:
+            k = self._builder.mul(number, INDEX(size))
+            run = self._tile(self._at(a, None, None, k), self._at(b, None, k), length, zeros)
+            return [total + part for total, part in zip(sums, run, strict=True)]
+
         def step(k: Any, sums: list[Lanes]) -> list[Lanes]:
             row = self._load(self._at(b, None, k), width)
             starts = (self._at(a, None, INDEX(number), k) for number in range(rows))
@@ -169,7 +181,8 @@ class _Lowering:
                 x.multiply_add(row, total) if x.is_float else x * row + total for x, total in pairs
             ]
 
-        return self._carry(0, left.shape[2], [self._constant(0, left.dtype, width)] * rows, step)
+        sums = self._carry(0, count // size, zeros, step if size == 1 else add_run)
+        return add_run(INDEX(count // size), sums, count % size) if count % size else sums
 
     # Expressions.
 

@@ -87,6 +87,14 @@ def test_a_sum_is_correctly_rounded_where_numpys_need_not_be(natively, dtype):
     assert_same(natively(lambda xp, x: [x.sum()], host), [host.dtype.type(math.fsum(host))])
 
 
+@pytest.mark.parametrize("count", [257, 512, 100_003])
+def test_a_long_product_keeps_its_rounding_small(natively, count):
+    a, b = np.full((2, count), 0.1, "f4"), np.ones((count, 2), "f4")
+    a[1], b[:, 1] = np.arange(count) % 5, np.arange(count) % 7
+    (found,) = natively(lambda xp, a, b: [a @ b], a, b)
+    assert_same(found, (a.astype("f8") @ b).astype("f4"), 1e-5)
+
+
 def test_fusing_and_hoisting_leave_writes_in_order():
     def program(xp, flow):
         shared, fixed = xp.arange(6.0), xp.ones(6)
