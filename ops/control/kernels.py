@@ -32,6 +32,8 @@ _EXIT_GRACE_SECONDS = 2.0
 _FIRST_LAUNCH_STEPS = 256
 # Replaying this many ops takes a few milliseconds, which is a tenth of a compilation.
 _OPS_WORTH_A_KERNEL = 128
+# Beyond this many ops, a body takes longer to compile the larger it is.
+_OPS_IN_A_SMALL_BODY = 45
 
 
 def check_predicate(name: str, shape: Shape) -> None:
@@ -181,7 +183,8 @@ class _Loop:
         """Return how long a loop must be to be compiled. Nothing but the program decides that."""
         if self._driver.is_compiled or isinstance(self._driver.device, Gpu):
             return 0
-        return _OPS_WORTH_A_KERNEL // (len(self._body.nodes) + len(self._stacks) + 1)
+        ops = len(self._body.nodes) + len(self._stacks) + 1
+        return max(_OPS_WORTH_A_KERNEL // ops, _OPS_WORTH_A_KERNEL * ops // _OPS_IN_A_SMALL_BODY**2)
 
     def as_kernel(self, data: Sequence[View], closures: Sequence[View]) -> LoopKernel | None:
         """Return a kernel for the steps that remain, if their ops, shapes and device allow one."""

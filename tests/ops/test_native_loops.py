@@ -139,14 +139,20 @@ def test_variables_that_share_memory_when_the_kernel_takes_over():
     assert_same([a, b, start], [np.full(2, 2.0**50 - 1)] * 2 + [np.zeros(2)])
 
 
-def halve(rows):
-    return nd.foreach(lambda x, s: (None, s * 0.5 + x), nd.ones((rows, 2)), nd.zeros(2))[1]
+def halve(rows, times=1):
+    def step(x, state):
+        for _ in range(times):
+            state = state * 0.5 + x
+        return None, state
+
+    return nd.foreach(step, nd.ones((rows, 2)), nd.zeros(2))[1]
 
 
 @pytest.mark.parametrize(
     ("run", "native", "expected"),
     [
         (lambda: halve(3), True, False),
+        (lambda: halve(3, times=100), True, False),
         (lambda: halve(300), True, True),
         (lambda: halve(300), False, False),
         (nd.compile(lambda: halve(3)), True, True),
