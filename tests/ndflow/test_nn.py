@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from scipy import special
 
 import ndflow as nd
 from tests.helpers import assert_same, masked
 
+special = pytest.importorskip("scipy.special")  # A GPU's machine may lack it.
 pytestmark = pytest.mark.usefixtures("device")
 
 ORACLES = {
