@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
+import time
 from typing import Any
 
 DEFAULT_PENDING_OPS = 10_000
@@ -52,21 +54,38 @@ def _usable_cpus() -> int:
     return os.cpu_count() or 1
 
 
+def _is_on(variable: str) -> bool:
+    text = os.environ.get(variable) or "1"
+    if text.lower() not in _TRUTH:
+        raise ValueError(f"{variable} must be 1 or 0, got {text!r}")
+    return _TRUTH[text.lower()]
+
+
+def _cache_folder() -> str | None:
+    """Return an absolute path, or None for a user who has no home."""
+    if chosen := os.environ.get("NDFLOW_CACHE_DIR"):
+        try:
+            return os.path.abspath(os.path.expanduser(chosen))
+        except FileNotFoundError:  # The working folder has been removed.
+            return None
+    usual = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    parent = next(filter(os.path.isabs, [os.environ.get("XDG_CACHE_HOME", ""), usual]), None)
+    return parent and os.path.join(parent, "ndflow")
+
+
 class Settings:
     def __init__(self) -> None:
         self.workers = _usable_cpus()
         self.engine = _engine("NDFLOW_ENGINE", os.environ.get("NDFLOW_ENGINE") or "threaded")
-        self.native = True
+        self.native = _is_on("NDFLOW_NATIVE")
         self.max_pending_ops = DEFAULT_PENDING_OPS
         self.max_pending_bytes = DEFAULT_PENDING_BYTES
         if text := os.environ.get("NDFLOW_WORKERS"):
             if not text.strip().isdecimal():
                 raise ValueError(f"NDFLOW_WORKERS must be a number of threads, got {text!r}")
             self.workers = _count("NDFLOW_WORKERS", int(text))
-        if text := os.environ.get("NDFLOW_NATIVE"):
-            if text.lower() not in _TRUTH:
-                raise ValueError(f"NDFLOW_NATIVE must be 1 or 0, got {text!r}")
-            self.native = _TRUTH[text.lower()]
+        self.cache_folder = _cache_folder() if _is_on("NDFLOW_CACHE") else None
+        self.imported_at = time.time()
         self.update({})
 
     def update(self, changes: dict[str, Any]) -> None:

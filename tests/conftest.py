@@ -1,5 +1,6 @@
 import functools
 import inspect
+import os
 import sys
 
 import hypothesis
@@ -15,6 +16,12 @@ from tests.helpers import DEADLINE, Gate
 
 hypothesis.settings.register_profile("untimed", deadline=None, derandomize=True)
 hypothesis.settings.load_profile("untimed")
+
+
+def pytest_configure():
+    """Keep this process, and those that it starts, away from the user's cache of kernels."""
+    os.environ["NDFLOW_CACHE"] = "0"
+    settings.cache_folder = None
 
 
 def pytest_addoption(parser):

@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 import ndflow as nd
 from ndflow._stress.leaks import Baseline
 from ndflow._stress.rounds import Round
+from ndflow.engine._settings import settings
 
 Result = TypeVar("Result")
 
@@ -37,6 +38,7 @@ def serve(connection: Connection, timeout: float) -> None:
     """Answer each seed with the counts of its round, or with the text of its failure."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to answer.
     faulthandler.enable()
+    settings.cache_folder = None  # Its random kernels would crowd out those of real programs.
     baseline = Baseline()
 
     def play(seed: int) -> Counter[str]:

@@ -1,4 +1,4 @@
-"""Compiling a program to machine code."""
+"""A program's machine code: compiled, or found on disk, and then loaded."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
+import llvmlite
 from llvmlite import binding
 
 from ndflow.ops.loops.statements import Routine
-from ndflow.ops.native import loop_lowering, lowering
+from ndflow.ops.native import disk, loop_lowering, lowering
+from ndflow.ops.native.fingerprint import key_of
 from ndflow.ops.native.memory import ENTRY
 from ndflow.ops.native.program import Program
 
@@ -27,23 +30,46 @@ def host() -> tuple[str, str]:
     return binding.get_host_cpu_name(), features
 
 
+def _lower(program: Program | Routine) -> str:
+    return loop_lowering.lower(program) if isinstance(program, Routine) else lowering.lower(program)
+
+
+def _new_machine() -> Any:
+    name, features = host()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
+
+
+def _compile(program: Program | Routine) -> bytes:
+    """Return an object file. The IR is vectorised already, so only the code generator runs."""
+    # It has a context of its own, because a context never frees its constants.
+    with (
+        binding.create_context() as context,
+        binding.parse_assembly(_lower(program), context) as module,
+    ):
+        return bytes(_new_machine().emit_object(module))
+
+
+def _code_for(program: Program | Routine) -> bytes:
+    llvm = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
+    key = key_of(program, (*llvm, *host())) if disk.is_enabled() else None
+    if key is None:
+        return _compile(program)
+    if (code := disk.load(key)) is None:
+        disk.save(key, code := _compile(program))
+    return code
+
+
 class Kernel:
     """Machine code, which lives as long as this object. A call releases the GIL."""
 
     def __init__(self, program: Program | Routine) -> None:
-        name, features = host()
-        target = binding.Target.from_triple(binding.get_process_triple())
-        machine = target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
-        # The IR is vectorised already, so it goes straight to the code generator. It has a
-        # context of its own, because a context never frees its constants.
+        code = _code_for(program)
+        # An engine must have a module. It is told that this empty one compiles to the code.
         self._context = binding.create_context()
-        source = (
-            loop_lowering.lower(program)
-            if isinstance(program, Routine)
-            else lowering.lower(program)
-        )
-        module = binding.parse_assembly(source, self._context)
-        self._engine = binding.create_mcjit_compiler(module, machine)
+        module = binding.parse_assembly("", self._context)
+        self._engine = binding.create_mcjit_compiler(module, _new_machine())
+        self._engine.set_object_cache(getbuffer_func=lambda module: code)
         self._engine.finalize_object()
         address = self._engine.get_function_address(ENTRY)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
