@@ -24,7 +24,7 @@ from ndflow.engine._handover import Handover, overtake
 from ndflow.engine._ledger import BEFORE_WRITE, Edge
 from ndflow.engine._lingering import pace
 from ndflow.engine._load import load
-from ndflow.engine._monitor import Monitor
+from ndflow.engine._monitor import Monitor, locked
 from ndflow.engine._operation import (
     DROPPED,
     FINISHED,
@@ -44,7 +44,7 @@ from ndflow.engine._operation import (
 from ndflow.engine._recorder import Recorder
 from ndflow.engine._scope import Scope, current_scope, root_scope
 from ndflow.engine._settings import settings
-from ndflow.engine._system import HAS_GIL
+from ndflow.engine._system import HAS_GIL, Alarm
 from ndflow.engine._triage import Triage
 from ndflow.engine._variable import Access, Progress, failure_in
 from ndflow.engine._workers import ReadyQueue, Worker, no_thread
@@ -66,10 +66,11 @@ class Scheduler(Monitor[Operation]):
         # Calls that a higher layer holds back in order to fuse them, and its step that links them.
         self.held: list[Any] = []
         self.link_held: Callable[[], None] = lambda: None
-        # Called before a worker runs users' functions, and once it has no more to run. The second
-        # is part of a step, and so comes before any waiter wakes.
+        # Called before and after a worker's run of users' functions, which a wait also breaks. The
+        # first may block. The second is part of a step, and so comes before any waiter wakes.
         self.begin_functions: Callable[[Worker], None] = lambda worker: None
         self.end_functions: Callable[[Worker], None] = lambda worker: None
+        self.separates_functions = False  # Each is then a run of its own.
         # Every operation starts with these context variables. Only enter it under the lock.
         self.context = Context()
         self.context.run(on_collection.set, SHIELDED)
@@ -92,6 +93,16 @@ class Scheduler(Monitor[Operation]):
     def is_busy(self) -> bool:
         """Tell whether any worker has something to do."""
         return any(queue.is_busy() for queue in list(self._queues.values()))
+
+    def sleep_aside(self, worker: Worker, alarm: Alarm, seconds: float) -> bool:
+        """Like `sleep_on`, for a worker, which holds up nothing meanwhile."""
+        if not worker.in_functions:
+            return worker.queue.sleep_aside(alarm, seconds)
+        locked(self.end_functions, worker)
+        try:
+            return worker.queue.sleep_aside(alarm, seconds)
+        finally:
+            self.begin_functions(worker)
 
     # Steps.
 
@@ -364,7 +375,9 @@ class Scheduler(Monitor[Operation]):
                 self._wake_watchers(root_scope)
         if following is None and not self.errands:  # Errands may take long, and come first.
             following = worker.queue.take()
-        if worker.in_functions and (following is None or following.role == SERVICE):
+        if worker.in_functions and (
+            following is None or following.role != FUNCTION or self.separates_functions
+        ):
             worker.in_functions = False
             self.end_functions(worker)
         return following

@@ -108,7 +108,8 @@ class Wait(Generic[Result]):
         alarm = Alarm()
         try:
             self._push(partial(alarm.put, None), blocking=True)
-            sleep = this_thread.queue.sleep_aside if this_thread.queue else sleep_on
+            worker = this_thread.worker
+            sleep = partial(scheduler.sleep_aside, worker) if worker else sleep_on
             if alarm.empty() and not sleep(alarm, math.inf if timeout is None else timeout):
                 raise TimeoutError(f"not ready after {timeout} s; the work goes on")
         except BaseException:

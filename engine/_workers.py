@@ -40,12 +40,19 @@ _Entry = tuple[int, int, int, Operation]
 class Worker:
     """What the scheduler needs to know of the thread that runs an operation."""
 
-    __slots__ = ("in_functions", "operation", "queue")
+    __slots__ = ("in_functions", "operation", "queue", "thread")
 
     def __init__(self, queue: ReadyQueue) -> None:
         self.queue = queue
         self.in_functions = False
         self.operation: Operation | None = None
+        self.thread = threading.get_ident()
+
+    def processor_seconds(self) -> float:
+        """Return how long the live thread has computed, or 0 on a system that does not tell."""
+        if not hasattr(time, "pthread_getcpuclockid"):
+            return 0
+        return time.clock_gettime(time.pthread_getcpuclockid(self.thread))
 
 
 class _ThisThread(threading.local):

@@ -25,7 +25,7 @@ from numpy import (
     uint64,
 )
 
-from ndflow import autograd, engine, nn, random, sparse
+from ndflow import autograd, engine, linalg, nn, random, sparse
 from ndflow._access import access
 from ndflow._compile import compile
 from ndflow._control import cond, foreach, while_loop
@@ -259,6 +259,7 @@ __all__ = [
     "left_shift",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",

@@ -14,6 +14,7 @@ from ndflow.ops.gradients import CONSTANT, Array, Gradient, Pull, keeps_nothing,
 from ndflow.ops.inference import Known, always, carrying, dtype_rule, like_first
 from ndflow.ops.registry import Op, Sample, Slice
 from ndflow.ops.shapes import Extents, check_axis, compatible, intersect, replace_axis
+from ndflow.ops.sorting import sort
 from ndflow.storage.pool import Buffer
 
 
@@ -21,11 +22,6 @@ def _sort_shape(source: Extents, *, axis: int, kind: Any, stable: bool | None) -
     check_axis(axis, len(source))
     np.empty(0).sort(kind=kind, stable=stable)  # NumPy's own check of these two
     return source
-
-
-def _sort(source: Buffer, *, out: Buffer, **attributes: Any) -> None:
-    out[...] = source
-    out.sort(**attributes)
 
 
 def _sort_gradient(g: Array, a: Array, axis: int) -> Array:
@@ -130,7 +126,7 @@ _promoted = dtype_rule(lambda *dtypes, axis: np.result_type(*dtypes))
 
 SORT = Op(
     "sort",
-    _sort,
+    sort,
     carrying(_sort_shape),
     like_first,
     gradient=partials(_sort_gradient),

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ndflow.engine._parallel import run_pieces
-from ndflow.ops import blas
 from ndflow.ops.families.like import known_like, reshape_like, sum_like
 from ndflow.ops.families.samples import sample
 from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
 from ndflow.ops.inference import Known, dtype_rule, like_second
+from ndflow.ops.multiplying import multiply
 from ndflow.ops.registry import Op, Sample
 from ndflow.ops.shapes import (
     Extents,
@@ -28,14 +27,6 @@ from ndflow.ops.shapes import (
     is_fixed,
     unbroadcast,
 )
-from ndflow.storage.pool import Buffer
-
-# In multiplications. BLAS uses no threads of its own for a product this small.
-_UNTHREADED = 8192
-# A piece repacks the other matrix, so it must be big enough to pay for that.
-_PIECE_MULTIPLICATIONS = 1 << 23
-_PIECE_LENGTH = 512
-_MOST_PIECES = 64
 
 
 def _matmul_shape(left: Extents, right: Extents) -> Extents:
@@ -100,38 +91,11 @@ def _matmul_work(inputs: Sequence[FixedShape], outputs: Sequence[FixedShape]) ->
     return max(multiplications / 16, *map(math.prod, (*inputs, *outputs)))
 
 
-def _pieces(left: Buffer, right: Buffer, out: Buffer) -> list[tuple[Buffer, Buffer, Buffer]]:
-    """Cut a product along the longer side of its result. Only shapes decide, so bits repeat."""
-    if left.ndim < 2 or right.ndim < 2:
-        return [(left, right, out)]
-    length = max(out.shape[-2:])
-    count = min(length // _PIECE_LENGTH, out.size * left.shape[-1] // _PIECE_MULTIPLICATIONS)
-    count = 1 << (min(max(count, 1), _MOST_PIECES).bit_length() - 1)
-    cuts = [
-        slice(*ends) for ends in itertools.pairwise(length * i // count for i in range(count + 1))
-    ]
-    if length == out.shape[-2]:
-        return [(left[..., cut, :], right, out[..., cut, :]) for cut in cuts]
-    return [(left, right[..., cut], out[..., cut]) for cut in cuts]
-
-
-def _matmul(left: Buffer, right: Buffer, *, out: Buffer) -> None:
-    if out.size * left.shape[-1] <= _UNTHREADED:
-        np.matmul(left, right, out=out)
-        return
-    holder = object()
-    try:
-        blas.limit(holder)
-        run_pieces(np.matmul, _pieces(left, right, out), _MOST_PIECES)
-    finally:
-        blas.unlimit(holder)
-
-
 def _rank(array: Array) -> int | None:
     return None if array.known_shape is None else len(array.known_shape)
 
 
-def _as_matrix(array: Array, operand: Array, axis: int) -> Array:
+def as_matrix(array: Array, operand: Array, axis: int) -> Array:
     """Give `array` the axis that a product gives to `operand`, if that is a vector."""
     if (rank := _rank(operand)) is None:
         return operand._apply(AS_MATRIX, array, axis=axis)
@@ -147,8 +111,8 @@ def _left_gradient(g: Array, left: Array, right: Array) -> Array:
             return right @ g
         case int(), 2:
             return g @ right.mT
-    g = _as_matrix(_as_matrix(g, right, -1), left, -2)
-    return sum_like(g @ _as_matrix(right, right, -1).mT, left)
+    g = as_matrix(as_matrix(g, right, -1), left, -2)
+    return sum_like(g @ as_matrix(right, right, -1).mT, left)
 
 
 def _right_gradient(g: Array, left: Array, right: Array) -> Array:
@@ -164,8 +128,8 @@ def _right_gradient(g: Array, left: Array, right: Array) -> Array:
             # One product over the whole stack, and no copy of `right` for each of its matrices.
             rows, columns = right.shape
             return left.reshape(-1, rows).mT @ g.reshape(-1, columns)
-    g = _as_matrix(_as_matrix(g, right, -1), left, -2)
-    product = sum_like(_as_matrix(left, left, -2).mT @ g, _as_matrix(right, right, -1))
+    g = as_matrix(as_matrix(g, right, -1), left, -2)
+    product = sum_like(as_matrix(left, left, -2).mT @ g, as_matrix(right, right, -1))
     return product if (_rank(right) or 0) > 1 else reshape_like(product, right)
 
 
@@ -199,7 +163,7 @@ AS_MATRIX = Op(
 )
 MATMUL = Op(
     "matmul",
-    _matmul,
+    multiply,
     _matmul_rule,
     dtype_rule(lambda left, right: np.matmul.resolve_dtypes((left, right, None))[-1]),
     gradient=Gradient(_matmul_gradient, lambda position, *counts: [1 - position]),

@@ -123,11 +123,14 @@ _ORACLES = {
     "reshape": lambda x, shape: x.reshape(shape),
     "reshape_like": lambda like, x: x.reshape(like.shape),
     "scatter_add": _scatter_add,
+    "solve": np.linalg.solve,
     "stack": lambda *parts, axis: np.stack(parts, axis),
     "strided": lambda x, window: x.ravel()[
         window.offset + np.tensordot(window.strides, np.indices(window.shape), 1)
     ],
     "sum_like": _sum_like,
+    "svd": np.linalg.svd,
+    "svdvals": lambda x, hermitian: np.linalg.svd(x, compute_uv=False, hermitian=hermitian),
     "swapaxes": lambda x, first, second: x.swapaxes(first, second),
     "take": lambda x, indices, axis, extremes: np.take(x, indices, axis),
     "uniform": _draw("uniform"),

@@ -38,4 +38,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
-    assert {*nd.__all__, *nd.random.__all__, *nd.engine.__all__} - words == set()
+    assert {name for x in (nd, nd.engine, nd.linalg, nd.random) for name in x.__all__} <= words

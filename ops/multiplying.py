@@ -1,0 +1,119 @@
+"""The CPU's kernel of `matmul`. Only the operands' layouts decide its pieces, so bits repeat."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ndflow.engine._parallel import run_pieces
+from ndflow.ops import blas
+from ndflow.storage.pool import Buffer
+
+# In multiplications. BLAS uses no threads of its own for a product this small.
+_UNTHREADED = 8192
+_LEAST_PIECE = 1 << 23
+_PER_ELEMENT = 8  # What it costs to move one, which is all that counts in a thin product.
+_MOST_PIECES = 64
+# Both halves of a side repack the other matrix. That is worth it for a second core even if they are
+# short, but further pieces may only queue for the same cores.
+_LEAST_FIRST_SIDE, _LEAST_SIDE = 64, 1024
+# Both halves of the inner dimension fill a whole result, so it must be this many times the longest.
+_INNER_RATIO = 4
+
+_ROWS, _COLUMNS = -2, -1
+
+
+class _Product(NamedTuple):
+    """All three have one rank, which is 2 or more."""
+
+    left: Buffer
+    right: Buffer
+    out: Buffer
+
+
+def multiply(left: Buffer, right: Buffer, *, out: Buffer) -> None:
+    if out.size * left.shape[-1] <= _UNTHREADED:
+        np.matmul(left, right, out=out)
+    else:
+        blas.run_shared(partial(_multiply_in_pieces, left, right, out))
+
+
+def _multiply_in_pieces(left: Buffer, right: Buffer, out: Buffer) -> None:
+    cost = max(out.size * left.shape[-1], _PER_ELEMENT * (left.size + right.size + out.size))
+    most = min(cost // _LEAST_PIECE, _MOST_PIECES)
+    if most < 2:
+        np.matmul(left, right, out)
+        return
+    pieces = [_as_matrices(left, right, out)]
+    sums: list[tuple[Buffer, Buffer]] = []  # a result, and the other part of it
+    while 2 * len(pieces) <= most:
+        if (axis := _axis_to_halve(pieces[0], len(pieces))) is not None:
+            pieces = [half for piece in pieces for half in _halve_result(piece, axis)]
+        elif _has_long_inner(pieces[0], len(pieces)):
+            pieces = [half for piece in pieces for half in _halve_inner(piece)]
+            sums += [(a.out, b.out) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+        else:
+            break
+    run_pieces(_multiply_piece, pieces, _MOST_PIECES)
+    for total, part in reversed(sums):
+        total += part
+
+
+def _multiply_piece(left: Buffer, right: Buffer, out: Buffer) -> None:
+    is_plain = out.ndim == 2 and left.flags.forc and right.flags.forc
+    if is_plain and out.size <= 500:  # For so small a result, `matmul` would keep the GIL.
+        out[...] = np.dot(left, right)
+    else:
+        np.matmul(left, right, out)
+
+
+def _as_matrices(left: Buffer, right: Buffer, out: Buffer) -> _Product:
+    if right.ndim == 1:
+        right, out = right[:, None], out[..., None]
+    if left.ndim == 1:
+        out = out[..., None, :]
+    left, right = (x.astype(out.dtype, copy=False) for x in (left, right))  # once, not per piece
+    return _Product(*(x[(None,) * (out.ndim - x.ndim)] for x in (left, right, out)))
+
+
+def _axis_to_halve(piece: _Product, count: int) -> int | None:
+    """Return an axis of the result, for each of `count` pieces like this one."""
+    shape = piece.out.shape
+    for axis in range(-len(shape), _ROWS):
+        if shape[axis] % 2 == 0 or shape[axis] > 8:  # The halves are about even.
+            return axis
+    axis = _ROWS if shape[_ROWS] >= shape[_COLUMNS] else _COLUMNS
+    least = _LEAST_FIRST_SIDE if count == 1 else _LEAST_SIDE
+    return axis if shape[axis] >= 2 * least and not _has_long_inner(piece, count) else None
+
+
+def _has_long_inner(piece: _Product, count: int) -> bool:
+    left, right, out = piece
+    if out.dtype == np.float16:  # NumPy adds its terms in float32, which partial sums would lose.
+        return False
+    # BLAS takes half the time for a matrix by its own transpose, which only these halves keep.
+    is_symmetric = left.__array_interface__ == right.mT.__array_interface__
+    ratio = 1 / _INNER_RATIO if is_symmetric and count == 1 else _INNER_RATIO
+    return bool(left.shape[-1] >= max(ratio * max(out.shape[_ROWS:]), 2))
+
+
+def _halve_result(piece: _Product, axis: int) -> list[_Product]:
+    left, right, out = piece
+    lefts = [left, left] if axis == _COLUMNS else _halves(left, axis)
+    rights = [right, right] if axis == _ROWS else _halves(right, axis)
+    return list(map(_Product, lefts, rights, _halves(out, axis)))
+
+
+def _halve_inner(piece: _Product) -> list[_Product]:
+    left, right, out = piece
+    outs = out, np.empty(out.shape, out.dtype)
+    return list(map(_Product, _halves(left, _COLUMNS), _halves(right, _ROWS), outs))
+
+
+def _halves(array: Buffer, axis: int) -> list[Buffer]:
+    """The first is never the longer, so it decides for all. An axis that broadcasts stays whole."""
+    middle, before = array.shape[axis] // 2, (slice(None),) * (array.ndim + axis)
+    cuts = (slice(middle), slice(middle, None)) if middle else (slice(None),) * 2
+    return [array[(*before, cut)] for cut in cuts]
