@@ -61,8 +61,6 @@ def compute_into(
     result = View.new(plan.types[0])
     group = [Task(call, plan, inputs, [result]), _write_task(assignment, [target, result])]
     del result
-    if plan.is_native and not group[1].plan.is_native:  # Then the target is none of its inputs.
-        _start([group.pop(0)])
     _start(group)
 
 
@@ -137,8 +135,8 @@ def _write_task(call: Call, inputs: Sequence[View]) -> Task:
 
 
 def _start(group: list[Task]) -> None:
-    """Start tasks in one step. A write follows the way of the task before it."""
-    if group[0].plan.is_native and settings.native:
+    """Start tasks in one step."""
+    if group[0].plan.is_native and settings.native and all(map(fusion.takes, group)):
         fusion.hold(group)
         return
     if not group[-1].outputs:
@@ -150,7 +148,11 @@ def _start(group: list[Task]) -> None:
 
 
 def _link(group: list[Task], operations: list[Operation]) -> None:
-    if not group[-1].outputs or any(view.chunk.held for view in group[0].inputs):
+    if not group[-1].outputs or any(map(_is_held, group[0].inputs)):
         scheduler.link_held()
     for operation in operations:
         scheduler.link(operation)
+
+
+def _is_held(view: View) -> bool:
+    return bool(view.chunk.held or (view.operands and any(map(_is_held, view.operands))))

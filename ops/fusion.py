@@ -1,6 +1,6 @@
-"""Fusion of eager ops: elementwise calls are held briefly, then run as few kernels.
+"""Fusion of eager ops: calls are held briefly, then run as few kernels.
 
-On a CPU only large calls are held, and on a GPU all are.
+A CPU holds large elementwise calls, masks and reductions. A GPU holds all elementwise calls.
 
 By the time the held calls are released, the program has dropped its temporaries. Each result
 that is still referenced becomes one kernel, which computes the dropped ones in registers. So a
@@ -12,6 +12,7 @@ Invariants:
 - A call leaves `_held`, and its chunk stops pointing to it, only after it has been linked.
   Whatever would conflict with a held call, and every wait, releases them first.
 - A held call refers to its result weakly, and to held inputs through their calls.
+- The calls of a kernel have one shape, whatever the data, and only the last may have a check left.
 """
 
 from __future__ import annotations
@@ -31,14 +32,19 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope
 from ndflow.engine._settings import settings
 from ndflow.engine._system import HAS_GIL
+from ndflow.engine._variable import Access
 from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
+from ndflow.ops.families.creation import EXTENT
+from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.gpu import tasks as gpu_tasks
 from ndflow.ops.graph import Graph, GraphBuilder
-from ndflow.ops.native import launch
+from ndflow.ops.native import launch, reduction
+from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import WriteOp
+from ndflow.ops.shapes import is_fixed
 from ndflow.ops.tasks import Task
-from ndflow.ops.view import TrackedChunk, View, reads_of
+from ndflow.ops.view import TrackedChunk, View, creations_of, reads_of
 from ndflow.storage.device import Gpu
 
 _MOST_HELD = 64
@@ -46,6 +52,7 @@ _IDLE_SECONDS = 0.001
 _FREEING_SECONDS = 0.05
 # A dropped temporary that several kernels need is computed in each, if it takes this few ops.
 _MOST_RECOMPUTED = 8
+_ENDS = reduction.OPS | {EXTENT}  # These end a kernel.
 
 
 class Held:
@@ -60,8 +67,46 @@ class Held:
         # The view that the result is stored in, once it is known to be needed.
         self.stored = result if self.writes else None
         self.inputs: list[View | Held] = []
+        # For a result with an unknown number of rows: equal only where those numbers must be.
+        self.rows: object = None
         # Made now, to take the caller's scope and place in the program.
         self.operation = Operation(call.op.name, call.where, result.device, None, role=KERNEL)
+
+    def connect(self, task: Task) -> None:
+        """Find the held calls that it can be fused with. An input kept as a view gets stored."""
+        views, op = task.inputs[self.writes :], self.call.op
+        self.inputs = [self._source(view) for view in views]
+        if op is BOOLEAN_MASK:
+            rows: set[object] = {(views[1].chunk, views[1].layout)}
+        elif not task.plan.is_final:
+            sources = (x for x in self.inputs if not is_fixed(x.type.shape))
+            rows = {x.rows if isinstance(x, Held) else x for x in sources}
+        else:
+            return
+        # A call that may fail when it runs must run, and must not fail in another's kernel.
+        (result,) = task.outputs
+        if len(rows) > 1 or any(view.steps for view in views):
+            self.inputs, self.stored, rows = [*views], result, {result}
+        elif op in reduction.OPS:
+            self.stored = result
+        (self.rows,) = rows
+
+    def _source(self, view: View) -> View | Held:
+        maker = view.chunk.held
+        if maker is None or not view.is_whole():
+            return view
+        if maker.call.op in _ENDS or self.call.op is BOOLEAN_MASK:
+            return view
+        return maker if self.call.op in _ENDS or view.shape == self.type.shape else view
+
+    def reads(self, position: int, view: View) -> list[Access]:
+        """Return the accesses to one input, as they would be without fusion."""
+        if self.call.op is EXTENT:
+            return view.prerequisites()
+        if self.call.op is BOOLEAN_MASK and position == 0:
+            views = [source for source in self.inputs if isinstance(source, View)]
+            return [tasks.Selection(self.call, views), *view.prerequisites()]
+        return reads_of([view])
 
     def held_inputs(self) -> list[Held]:
         return [source for source in self.inputs if isinstance(source, Held)]
@@ -70,8 +115,16 @@ class Held:
 _held: list[Held] = scheduler.held
 
 
+def takes(task: Task) -> bool:
+    """Tell whether to hold a call. One of unknown size may be small, so it must follow another."""
+    plan = task.plan
+    return plan.is_native and (
+        plan.is_final or any(x.chunk.held and not is_fixed(x.shape) for x in task.inputs)
+    )
+
+
 def hold(group: list[Task]) -> None:
-    """Take tasks whose plans are native. It empties the list, so that temporaries are dropped."""
+    """Hold tasks that it `takes`. It empties the list, so that temporaries are dropped."""
     hold_back()
     scheduler.atomically(_add, [(Held(task), task) for task in group])
     if settings.serial or not _timer.restart():
@@ -87,22 +140,15 @@ def _add(group: list[tuple[Held, Task]]) -> None:
     if is_cut and first not in _held:
         _link_held()
     for held, task in group:
-        result, inputs = _result_of(task), task.inputs[held.writes :]
         if held not in _held[-len(group) :]:
-            held.inputs = [_source(view, result) for view in inputs]
+            held.connect(task)
             _held.append(held)
-        result.chunk.held = held
+        _result_of(task).chunk.held = held
 
 
 def _result_of(task: Task) -> View:
     """Return a task's new output, or a write's target."""
     return (task.outputs or task.inputs)[0]
-
-
-def _source(view: View, result: View) -> View | Held:
-    """Any other use of a held result needs it in memory, which holding the view ensures."""
-    maker = view.chunk.held
-    return maker if maker and view.is_whole() and view.shape == result.shape else view
 
 
 def _link_held() -> None:
@@ -138,7 +184,7 @@ def _choose_stored() -> None:
 
 
 def _make_kernel(root: Held, output: View) -> None:
-    graph, inputs, names = _graph_of(root)
+    graph, inputs, reads, names = _graph_of(root)
     operation = root.operation
     if len(names) > 1:
         operation.name = f"fused({', '.join(names)})"
@@ -146,8 +192,10 @@ def _make_kernel(root: Held, output: View) -> None:
         gpu_tasks.attach_fused(operation, graph, inputs, output, root.writes)
     else:
         operation.function = partial(_run_kernel, graph, inputs, output, root.writes)
-    operation.reads = output.prerequisites() + reads_of(inputs)
-    operation.writes = [output]
+    if root.writes:
+        operation.reads, operation.writes = output.prerequisites() + reads, [output]
+    else:
+        operation.reads, operation.writes = reads, creations_of([output])
     tasks.charge(operation, inputs, [] if root.writes else [output])
 
 
@@ -156,49 +204,55 @@ def _make_check(held: Held) -> None:
 
     Only failures from outside matter, and those are there from the start.
     """
-    views = [source for source in held.inputs if isinstance(source, View)]
-    if any(view.variable.stains for view in views):
+    views = [(i, source) for i, source in enumerate(held.inputs) if isinstance(source, View)]
+    if any(view.variable.stains for _, view in views):
         held.operation.function = nothing
-        held.operation.reads = reads_of(views)
+        held.operation.reads = [access for pair in views for access in held.reads(*pair)]
 
 
-def _graph_of(root: Held) -> tuple[Graph, list[View], list[str]]:
-    """Return the graph of a stored result, its inputs, and the names of its calls.
+def _graph_of(root: Held) -> tuple[Graph, list[View], list[Access], list[str]]:
+    """Return the graph of a stored result, its inputs, its reads, and the names of its calls.
 
-    Inputs come depth first, so the first that has failed is the one that would win unfused.
+    Reads come depth first, so the first that has failed is the one that would win unfused.
     """
     builder = GraphBuilder()
     slots: dict[object, int] = {}
     inputs: dict[int, View] = {}
+    reads: list[Access] = []
     names = []
-    path = [root]
+    path: list[tuple[Held, list[int]]] = [(root, [])]  # each with the slots of its inputs so far
     while path:
-        held = path[-1]
-        keys = []
-        for source in held.inputs:
-            view = source.stored if isinstance(source, Held) else source
-            keys.append(key := source if view is None or view.steps else (view.chunk, view.layout))
-            if key in slots:
-                continue
-            if view is None:
-                assert isinstance(source, Held)
-                path.append(source)
-                break
-            slots[key] = builder.add_slot(view.type)
-            inputs[slots[key]] = view
+        held, found = path[-1]
+        if len(found) == len(held.inputs):
+            (slots[held],) = builder.add_node(held.call, found, [held.type])
+            names.append(held.operation.name)
+            path.pop()
+            continue
+        source = held.inputs[len(found)]
+        view = source.stored if isinstance(source, Held) else source
+        key = source if view is None or view.steps else (view.chunk, view.layout)
+        if view is not None:
+            reads += held.reads(len(found), view)
+            if key not in slots:
+                slots[key] = builder.add_slot(view.type)
+                inputs[slots[key]] = view
+        if key in slots:
+            found.append(slots[key])
         else:
-            (slots[held],) = builder.add_node(held.call, [slots[key] for key in keys], [held.type])
-            names.append(path.pop().operation.name)
-    return builder.build(list(inputs), [slots[root]]), list(inputs.values()), names
+            assert isinstance(source, Held)
+            path.append((source, []))
+    graph = builder.build(list(inputs), [slots[root]])
+    return graph, list(inputs.values()), list(dict.fromkeys(reads)), names
 
 
 def _run_kernel(graph: Graph, inputs: Sequence[View], output: View, exists: bool) -> None:
-    buffers = [view.buffer() for view in inputs]
-    chunk = output.chunk
-    out = output.buffer_to_overwrite() if exists else chunk.allocate(output.chunk_shape())
-    launch.run(graph, buffers, out, chunk.allocate)
-    if not exists:
-        chunk.buffer = out
+    if tasks.run_natively(graph, inputs, output, exists):
+        return
+    views = dict(zip(graph.inputs, inputs, strict=True))
+    for call, sources, (slot,) in graph.nodes:
+        given = [views[source].settled() for source in sources]
+        views[slot] = output if slot in graph.outputs else View.new(graph.types[slot])
+        Task(call, plan_for(call, given, output.device), given, [views[slot]]).run()
 
 
 class _Timer:

@@ -26,7 +26,8 @@ class Plan(NamedTuple):
     is_final: bool
     # Roughly, in elements; 0 unless the plan is final. Infinite if it must not run in the caller.
     work: float
-    is_native: bool  # It can be part of a fused kernel.
+    # It can be part of a fused kernel; if its rows are unknown, provided that there are enough.
+    is_native: bool
     sparse: Choice | None = None  # None if every input and result is dense
 
 
@@ -90,11 +91,12 @@ def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any
         prepare_gpu(device, op.name, [*dtypes, *(type.dtype for type in types)])
         fuses = is_final and elementwise.supports(call, fixed, dtypes, types[0])
         return Plan(types, is_final, math.inf, fuses)
+    is_native = not late and launch.supports(call, shapes, dtypes, types[0])
     if not is_final:
-        return Plan(types, is_final=False, work=0, is_native=False)
+        return Plan(types, is_final=False, work=0, is_native=is_native)
     outputs = [type.shape for type in types if is_fixed(type.shape)]
     work = math.inf if op.is_opaque else op.work(fixed, outputs)
-    return Plan(types, True, work, launch.supports(call, fixed, dtypes, types[0]))
+    return Plan(types, True, work, is_native)
 
 
 def _stored(op: Op, type: Type, stype: str) -> Type:

@@ -1,4 +1,4 @@
-"""Running one call's NumPy kernel on real memory."""
+"""Running one call's kernel on real memory."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from ndflow.engine._load import Charge
 from ndflow.engine._operation import FUNCTION, KERNEL, Operation, current_operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope
+from ndflow.engine._settings import settings
 from ndflow.engine._variable import Progress, failure_in
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.gpu import tasks as gpu_tasks
 from ndflow.ops.gpu import transfers
+from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.inference import DENSE
+from ndflow.ops.native import launch
 from ndflow.ops.plans import Plan, plan_for
 from ndflow.ops.registry import Call, WriteOp
 from ndflow.ops.shapes import Shape, compatible, size_of
@@ -61,7 +64,7 @@ class Task:
             reads[:0] = first.prerequisites()
             # A sparse array fails as a whole, and a write to a part of it reads the rest.
             is_dense = first.chunk.stype == DENSE
-            touched = _Selection(self.call, self.inputs) if op.selects and is_dense else first
+            touched = Selection(self.call, self.inputs) if op.selects and is_dense else first
             if isinstance(op, WriteOp):
                 writes.append(touched)
                 if op.accumulates or not (is_dense or op is ASSIGN):
@@ -117,6 +120,8 @@ class Task:
         if plan.sparse:
             task._run_sparse(plan.sparse)
             return True
+        if plan.is_native and settings.native and task._run_natively():
+            return True
         buffers = list(map(View.buffer, task.inputs))
         if op.fills_out:
             chunk = self.outputs[0].chunk
@@ -128,6 +133,14 @@ class Task:
         for view, _, result in self.pair_up(plan.types, op.kernel(*buffers, **call.attributes)):
             _adopt(view, result, buffers)
         return True
+
+    def _run_natively(self) -> bool:
+        writes, type = not self.outputs, self.plan.types[0]
+        inputs, builder = self.inputs[writes:], GraphBuilder()
+        slots = [builder.add_slot(view.type) for view in inputs]
+        outputs = builder.add_node(launch.as_elementwise(self.call, type.dtype), slots, [type])
+        output = (self.outputs or self.inputs)[0]
+        return run_natively(builder.build(slots, outputs), inputs, output, writes)
 
     def _run_sparse(self, choice: Choice) -> None:
         call, types = self.call, self.plan.types
@@ -153,7 +166,7 @@ class Task:
                 _adopt(view, result, operands)
 
 
-class _Selection(Part):
+class Selection(Part):
     """The elements of a task's first input that its indices pick out."""
 
     def __init__(self, call: Call, inputs: Sequence[View]) -> None:
@@ -177,6 +190,15 @@ class _Selection(Part):
         buffers = list(map(host_copy, self._indices))
         split = len(buffers) - call.late
         return call.op.selects(positions, *buffers[:split], **call.bind(buffers[split:]).attributes)
+
+
+def run_natively(graph: Graph, inputs: Sequence[View], output: View, exists: bool) -> bool:
+    """Run a graph as one kernel, unless its arrays turn out to be too small for that."""
+    buffers = [view.buffer() for view in inputs]
+    result = launch.run(graph, buffers, output.buffer_to_overwrite() if exists else None)
+    if result is not None and not exists:
+        output.chunk.buffer = result
+    return result is not None
 
 
 def host_copy(view: View) -> Buffer:

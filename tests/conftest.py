@@ -10,6 +10,7 @@ import ndflow as nd
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.engine._waits import waits_for_all
+from ndflow.ops import fusion
 from ndflow.storage import device as devices
 from tests.gpu.double import Machine, compiler
 from tests.helpers import DEADLINE, Gate
@@ -60,6 +61,16 @@ def gate():
     gate = Gate()
     yield gate
     gate.open()
+
+
+@pytest.fixture
+def no_timer(monkeypatch):
+    """Hold calls until something needs them, however slowly this machine makes them."""
+    nd.waitall()
+    monkeypatch.setattr(fusion._timer, "restart", lambda: True)
+    monkeypatch.setattr(fusion._timer, "_restarts", float("nan"))  # A running timer waits on.
+    yield
+    nd.waitall()
 
 
 @functools.cache

@@ -141,6 +141,10 @@ def masked(host):
     return nd.boolean_mask(nd.asarray(host), np.ones(len(host), bool))
 
 
+def operations(trace):
+    return sorted(event.name for event in trace._events if "helper" not in event.name)
+
+
 def notes(caught):
     return "\n".join(caught.value.__notes__)
 

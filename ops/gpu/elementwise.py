@@ -14,7 +14,8 @@ import numpy as np
 from ndflow.ops.families.elementwise import ASTYPE, UFUNCS, WHERE
 from ndflow.ops.gpu.compiler import kernel_for
 from ndflow.ops.gpu.source import Program, has_function, lower, may_raise
-from ndflow.ops.native.launch import as_elementwise, loops_of
+from ndflow.ops.native.launch import as_elementwise
+from ndflow.ops.native.nests import loops_of
 from ndflow.ops.native.program import Instruction, Stride
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, is_fixed

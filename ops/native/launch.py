@@ -1,32 +1,35 @@
-"""Running a graph of elementwise ops as one native kernel, split across the workers."""
+"""Running a graph as one native kernel, split across the workers.
+
+Such a graph has elementwise calls of one shape. Masks may pick the rows of its inputs, all by the
+same mask, and its last call may reduce the result or give one of its extents.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
-from ndflow.engine._parallel import run_together
+from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
+from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.graph import Graph
-from ndflow.ops.native.cache import kernel_for
-from ndflow.ops.native.functions import computes
-from ndflow.ops.native.program import VECTOR_BYTES, Program, Stride, instructions_of, merge_axes
+from ndflow.ops.native import nests, overlap, reduction
+from ndflow.ops.native.functions import DTYPES, computes
+from ndflow.ops.native.nests import Formula
+from ndflow.ops.native.program import instructions_of
 from ndflow.ops.registry import Call, ElementwiseOp
-from ndflow.ops.shapes import FixedShape, is_fixed
+from ndflow.ops.shapes import FixedShape, Shape, check_axis, is_fixed
 from ndflow.ops.values import Type
+from ndflow.storage.device import pool_of
 from ndflow.storage.pool import Buffer, DType
 
-# Results this large always come from native code, fused or alone, so that their bits do not
-# depend on where a run of calls happened to be cut.
+# Calls this large always run as native code, fused or alone, so that their bits do not depend on
+# where a run of calls happened to be cut.
 NATIVE_ELEMENTS = 1 << 16
-
-_TILE_ELEMENTS = 1 << 15
-# A helper takes about as long to arrive as this many tiles take to compute.
-_TILES_PER_WORKER = 4
 
 
 def as_elementwise(call: Call, output: DType) -> Call:
@@ -34,104 +37,107 @@ def as_elementwise(call: Call, output: DType) -> Call:
     return Call(ASTYPE, {"dtype": output}) if call.op is ASSIGN else call
 
 
-def supports(
-    call: Call, shapes: Sequence[FixedShape], inputs: Sequence[DType], result: Type
-) -> bool:
-    """Tell whether a call runs as native code. Only its op, shapes and dtypes decide."""
+def supports(call: Call, shapes: Sequence[Shape], inputs: Sequence[DType], result: Type) -> bool:
+    """Tell whether a call can be part of a kernel. Only its op, shapes and dtypes decide.
+
+    The number of rows may be unknown. Then the kernel runs only if they turn out to be enough.
+    """
     shape, output, _, _ = result
-    if not is_fixed(shape) or math.prod(shape) < NATIVE_ELEMENTS:
+    if call.op is EXTENT:
+        return _has_unknown_rows(shapes[0])
+    if call.op is BOOLEAN_MASK:
+        picks_rows = is_fixed(shapes[0]) and is_fixed(shapes[1]) and _has_unknown_rows(shape)
+        return picks_rows and _is_large(shapes[0]) and output in DTYPES
+    if call.op in reduction.OPS:
+        is_large = _is_large(shapes[0]) or _has_unknown_rows(shapes[0])
+        return is_large and reduction.computes(call.op, inputs[0], output)
+    if shape is None or not all(
+        x == shape or (is_fixed(x) and len(x) <= len(shape)) for x in shapes
+    ):
+        return False
+    if not (_is_large(shape) or (_has_unknown_rows(shape) and call.op is not ASSIGN)):
         return False
     if call.op is ASSIGN:
         inputs = inputs[1:]
     call = as_elementwise(call, output)
     op = call.op
-    if not isinstance(op, ElementwiseOp) or op.lanes is None or max(map(len, shapes)) > len(shape):
+    if not isinstance(op, ElementwiseOp) or op.lanes is None:
         return False
     computed = op.promote(*inputs, **call.attributes)
     return computes(op.native_kinds, inputs, computed, output)
 
 
-def run(
-    graph: Graph,
-    inputs: Sequence[Buffer],
-    out: Buffer,
-    allocate: Callable[[tuple[int, ...]], Buffer],
-) -> None:
-    """Compute the graph's one output into `out`, as if the inputs had been copied first."""
-    if not _computes(graph):
+def _is_large(shape: Shape) -> bool:
+    return is_fixed(shape) and math.prod(shape) >= NATIVE_ELEMENTS
+
+
+def _has_unknown_rows(shape: Shape) -> bool:
+    return shape is not None and shape[:1] == (None,) and is_fixed(shape[1:])
+
+
+def run(graph: Graph, inputs: Sequence[Buffer], target: Buffer | None = None) -> Buffer | None:
+    """Return the graph's one output: in new memory, or in `target`, which may overlap the inputs.
+
+    None declines, because the rows turn out to be too few.
+    """
+    buffers = dict(zip(graph.inputs, inputs, strict=True))
+    shapes = _shapes(graph, buffers)
+    call, (source, *_), (result,) = graph.nodes[-1]
+    if call.op is EXTENT:
+        extents = shapes[source]
+        return np.array(extents[check_axis(call.attributes["axis"], len(extents))], np.int64)
+    reduces = call.op in reduction.OPS
+    terms = source if reduces else result
+    if not _is_large(shapes[terms]):
+        return None
+    formula = _formula(graph, buffers, terms, shapes[terms])
+    type = graph.types[result]
+    pool = pool_of(type.device)
+    out = pool.allocate(shapes[result], type.dtype) if target is None else target
+    if reduces:
+        # A call's result is in C order, stored or not, but a view has an order of its own.
+        strides = buffers[terms].strides if terms in buffers else None
+        reduction.run(call, formula, shapes[terms], strides, out, pool)
+    elif not (formula.instructions or formula.pitches):
         np.copyto(out, inputs[0])  # Nothing here is worth a compilation.
-    elif any(_overlaps(buffer, out) for buffer in inputs):
-        scratch = allocate(out.shape)
-        _run_kernel(graph, [*inputs, scratch])
-        np.copyto(out, scratch)
+    elif target is None:
+        nests.fill(formula, out)
     else:
-        _run_kernel(graph, [*inputs, out])
+        overlap.write(formula, out, pool)
+    return out
 
 
-def _computes(graph: Graph) -> bool:
-    copies = all(node.call.op in (ASTYPE, COPY, FULL) for node in graph.nodes)
-    return not copies or len({type.dtype for type in graph.types}) > 1
+def _shapes(graph: Graph, buffers: dict[int, Buffer]) -> dict[int, FixedShape]:
+    """Finish the inference, and its checks."""
+    shapes: dict[int, FixedShape] = {slot: buffer.shape for slot, buffer in buffers.items()}
+    for call, inputs, (output,) in graph.nodes:
+        shape = graph.types[output].shape
+        if call.op is BOOLEAN_MASK:
+            shape = int(np.count_nonzero(buffers[inputs[1]])), *shapes[inputs[0]][1:]
+        elif not all(is_fixed(graph.types[slot].shape) for slot in inputs):
+            (shape,) = call.shapes([shapes[slot] for slot in inputs])
+        assert is_fixed(shape)
+        shapes[output] = shape
+    return shapes
 
 
-def _overlaps(source: Buffer, out: Buffer) -> bool:
-    """Tell whether storing one element might change another that is yet to be read."""
-    if not np.may_share_memory(source, out):
-        return False
-    geometry = [(a.ctypes.data, a.shape, a.strides, a.itemsize) for a in (source, out)]
-    return geometry[0] != geometry[1]
-
-
-def _run_kernel(graph: Graph, arrays: Sequence[Buffer]) -> None:
-    extents, strides = loops_of(arrays)
-    tile = _tile(extents)
-    tiles = math.prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))
-    words = [0, tiles]
-    for pair in zip(extents, tile, strict=True):
-        words += pair
-    for array, steps in zip(arrays, strides, strict=True):
-        words += [array.ctypes.data, *steps]
-    arguments = (ctypes.c_int64 * len(words))(*words)
-    kernel = kernel_for(_program(graph, arrays, extents, strides))
-    run_together(lambda: kernel(arguments), tiles // _TILES_PER_WORKER)
-
-
-def loops_of(arrays: Sequence[Buffer]) -> tuple[list[int], list[tuple[int, ...]]]:
-    """Return the fewest loops that walk the output in memory order, and each array's strides."""
-    out = arrays[-1]
-    axes = sorted(range(-out.ndim, 0), key=lambda axis: -abs(out.strides[axis]))
-    strides = [
-        [a.strides[axis] if -axis <= a.ndim and a.shape[axis] > 1 else 0 for axis in axes]
-        for a in arrays
-    ]
-    return merge_axes([out.shape[axis] for axis in axes], strides)
-
-
-def _tile(extents: Sequence[int]) -> list[int]:
-    """Return a tile's extents: whole inner loops, and a part of the first that does not fit."""
-    tile = []
-    room = _TILE_ELEMENTS
-    for extent in reversed(extents):
-        tile.append(min(extent, room))
-        room = max(room // extent, 1)
-    return tile[::-1]
-
-
-def _program(
-    graph: Graph,
-    arrays: Sequence[Buffer],
-    extents: Sequence[int],
-    strides: Sequence[tuple[int, ...]],
-) -> Program:
-    widest = max(4, *(type.dtype.itemsize for type in graph.types))
-    return Program(
-        instructions_of(graph),
-        tuple((a.dtype, _stride(a, steps)) for a, steps in zip(arrays, strides, strict=True)),
-        loops=len(extents),
-        width=min(VECTOR_BYTES // widest, 1 << (extents[-1].bit_length() - 1)),
-    )
-
-
-def _stride(array: Buffer, strides: tuple[int, ...]) -> Stride:
-    if strides[-1] == 0:
-        return Stride.REPEATED if any(strides) else Stride.CONSTANT
-    return Stride.CONTIGUOUS if strides[-1] == array.itemsize else Stride.SCATTERED
+def _formula(graph: Graph, buffers: dict[int, Buffer], slot: int, shape: FixedShape) -> Formula:
+    """Return what computes a slot. To the other nodes, a mask's result is one more input."""
+    masks = [node for node in graph.nodes if node.call.op is BOOLEAN_MASK]
+    others = tuple(node for node in graph.nodes if isinstance(node.call.op, ElementwiseOp))
+    used = {slot, *(source for node in others for source in node.inputs)}
+    arrays = {source: buffer for source, buffer in buffers.items() if source in used}
+    pitches = {}
+    for _, (data, _), (picked,) in masks:
+        pitches[len(arrays)] = buffers[data].strides[0]
+        arrays[picked] = buffers[data][:1]
+    dtype = graph.types[slot].dtype
+    copies = all(node.call.op in (ASTYPE, COPY, FULL) for node in others)
+    if copies and all(graph.types[source].dtype == dtype for source in used):
+        others = ()
+    instructions = instructions_of(attrs.evolve(graph, inputs=tuple(arrays), nodes=others))
+    if not masks:
+        return Formula(instructions, [*arrays.values()], dtype)
+    rows = np.flatnonzero(buffers[masks[0].inputs[1]]).astype(np.int64, copy=False)
+    rows = rows.reshape(shape[0], *[1] * len(shape[1:]))
+    return Formula(instructions, [*arrays.values(), rows], dtype, pitches)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ndflow.ops.graph import Graph
-from ndflow.ops.registry import ElementwiseOp
+from ndflow.ops.registry import ElementwiseOp, Op
 from ndflow.storage.pool import DType
 
 VECTOR_BYTES = 64
+TILES_HELD = 3  # by each band of a write that overlaps its sources
 
 
 class Stride(enum.Enum):
@@ -55,15 +56,37 @@ def merge_axes(
     return list(extents), list(zip(*by_loop, strict=True))
 
 
+class Spread(enum.Enum):
+    """What the lanes of a reduction's vector are."""
+
+    TERMS = enum.auto()  # of one result
+    RESULTS = enum.auto()
+    STRIDED_RESULTS = enum.auto()  # whose terms are side by side
+
+
+class Fold(NamedTuple):
+    op: Op
+    dtype: DType  # of the result
+    reduced: tuple[bool, ...]  # For each loop: whether its tiles have the same results.
+    spread: Spread
+    width: int
+
+
 class Program(NamedTuple):
     """A kernel's arguments are one array of int64:
 
-    - the next tile to take, which the threads increment, and the number of tiles;
+    - the next job to take, which the threads increment, and the number of jobs;
     - for each loop, its extent and the extent of a tile;
-    - for each array, its address and, for each loop, its stride in bytes.
+    - for each array, its address and, for each loop, its stride in bytes;
+    - for each gathered array, the bytes from row to row;
+    - those of the write-back, which `overlap` gives, or of the fold, which `reduction` gives.
     """
 
     instructions: tuple[Instruction, ...]
     arrays: tuple[tuple[DType, Stride], ...]  # the inputs, then the output
     loops: int
     width: int  # of a vector, in elements
+    gathered: tuple[int, ...] = ()  # the inputs whose rows are picked by the last input
+    # With one of these, the output is a buffer for one tile, which is then copied or reduced.
+    write_back: Program | None = None
+    fold: Fold | None = None

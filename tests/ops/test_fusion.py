@@ -5,28 +5,13 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from ndflow.ops import fusion
 from ndflow.ops.native.kernel import Kernel
-from tests.helpers import DEADLINE, LARGE, assert_same, fail, memory_stats
+from tests.helpers import DEADLINE, LARGE, assert_same, fail, memory_stats, operations
 
 
 @pytest.fixture(autouse=True)
 def threaded():
     nd.configure(engine="threaded", native=True, workers=2)
-
-
-@pytest.fixture
-def no_timer(monkeypatch):
-    """Hold calls until something needs them, however slowly this machine makes them."""
-    nd.waitall()
-    monkeypatch.setattr(fusion._timer, "restart", lambda: True)
-    monkeypatch.setattr(fusion._timer, "_restarts", float("nan"))  # A running timer waits on.
-    yield
-    nd.waitall()
-
-
-def operations(trace):
-    return sorted(event.name for event in trace._events if "helper" not in event.name)
 
 
 def random_arrays(count, size=LARGE, dtype="f4"):

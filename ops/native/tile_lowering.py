@@ -1,0 +1,169 @@
+"""The LLVM IR that all kernels on large arrays share: taking jobs, and computing one tile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+from ndflow.ops.native.lanes import Lanes, element_type
+from ndflow.ops.native.memory import INDEX, Function
+from ndflow.ops.native.program import Program, Stride
+
+Range: TypeAlias = tuple[Any, Any]  # a start and a stop
+
+
+class Team(Function):
+    """A function that several workers run at once. Its parts read their words in turn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._positions = itertools.count(2)
+
+    def next_word(self) -> Any:
+        return self.word(next(self._positions))
+
+    def next_pointer(self) -> Any:
+        return self.pointer(next(self._positions))
+
+    @contextmanager
+    def jobs(self) -> Iterator[Any]:
+        """Loop over the jobs that this worker gets, and return once none is left."""
+        builder, count = self.builder, self.word(1)
+        take, work, finish = (builder.append_basic_block() for _ in range(3))
+        builder.branch(take)
+        builder.position_at_end(take)
+        job = builder.atomic_rmw("add", self.words, INDEX(1), "monotonic")
+        builder.cbranch(builder.icmp_signed("<", job, count), work, finish)
+        builder.position_at_end(work)
+        yield job
+        builder.branch(take)
+        builder.position_at_end(finish)
+        builder.ret_void()
+
+    def count(self, counters: Any, index: Any, change: int) -> Any:
+        """Change a counter, and return its new value. What earlier counters stored is then seen."""
+        address = self.advance(counters, index, INDEX(8))
+        before = self.builder.atomic_rmw("add", address, INDEX(change), "acq_rel")
+        return self.builder.add(before, INDEX(change))
+
+    def count_pieces(self, extent: Any, size: Any) -> Any:
+        builder = self.builder
+        return builder.udiv(builder.add(extent, builder.sub(size, INDEX(1))), size)
+
+    def piece(self, number: Any, size: Any, extent: Any) -> Range:
+        builder = self.builder
+        start = builder.mul(number, size)
+        stop = builder.add(start, size)
+        return start, builder.select(builder.icmp_signed("<", stop, extent), stop, extent)
+
+
+def with_one_nan(result: Lanes) -> Lanes:
+    """Which NaN an instruction gives depends on how LLVM arranged its operands."""
+    return result.is_nan().select(math.nan, result) if result.is_float else result
+
+
+class Tiles:
+    """A program's nested loops, with a vector loop innermost."""
+
+    def __init__(self, program: Program, team: Team) -> None:
+        self._program, self._team, self._builder = program, team, team.builder
+        self._extents = [(team.next_word(), team.next_word()) for _ in range(program.loops)]
+        self._addresses, self._strides = [], []
+        for _ in program.arrays:
+            self._addresses.append(team.next_pointer())
+            self._strides.append([team.next_word() for _ in range(program.loops)])
+        self._pitches = {array: team.next_word() for array in program.gathered}
+        # Loaded once: LLVM cannot know that the stores leave them alone.
+        self._constants = {
+            array: team.load_element(self._addresses[array], dtype)
+            for array, (dtype, stride) in enumerate(program.arrays)
+            if stride is Stride.CONSTANT and array not in program.gathered
+        }
+
+    def ranges(self, tile: Any, loops: Sequence[int] | None = None) -> dict[int, Range]:
+        """Return the range of each loop within a tile. Tiles are numbered in row-major order."""
+        ranges = {}
+        for loop in reversed(range(self._program.loops) if loops is None else loops):
+            extent, size = self._extents[loop]
+            count = self._team.count_pieces(extent, size)
+            ranges[loop] = self._team.piece(self._builder.urem(tile, count), size, extent)
+            tile = self._builder.udiv(tile, count)
+        return ranges
+
+    def compute(self, ranges: Mapping[int, Range], buffers: Mapping[int, Any] = {}) -> None:
+        """Compute a tile. `buffers` has the addresses of arrays that hold only this tile."""
+        team, builder, width = self._team, self._builder, self._program.width
+        rows = list(self._addresses)
+        for array, address in buffers.items():
+            for loop, (start, _) in ranges.items():
+                address = team.advance(address, builder.neg(start), self._strides[array][loop])
+            rows[array] = address
+        *outer, (start, stop) = (ranges[loop] for loop in range(self._program.loops))
+        with ExitStack() as nest:
+            for loop, bounds in enumerate(outer):
+                index = nest.enter_context(team.loop(*bounds))
+                rows = [
+                    team.advance(row, index, strides[loop])
+                    for row, strides in zip(rows, self._strides, strict=True)
+                ]
+            if width > 1:
+                tail = builder.sub(stop, builder.urem(builder.sub(stop, start), INDEX(width)))
+                with team.loop(start, tail, width) as index:
+                    self._body(rows, index, width)
+                start = tail
+            with team.loop(start, stop) as index:
+                self._body(rows, index, 1)
+
+    def _body(self, rows: Sequence[Any], index: Any, width: int) -> None:
+        program = self._program
+        inputs = range(len(rows) - 1 - bool(program.gathered))
+        registers = [self._load(array, rows, index, width) for array in inputs]
+        for op, sources, dtypes in program.instructions:
+            assert op.lanes is not None
+            pairs = zip(sources, dtypes, strict=True)
+            registers.append(
+                op.lanes(*(registers[source].astype(dtype) for source, dtype in pairs))
+            )
+        is_computed = program.instructions and not program.fold
+        result = with_one_nan(registers[-1]) if is_computed else registers[-1]
+        address, kind, stride = self._locate(-1, rows, index)
+        self._team.store(address, result.astype(program.arrays[-1][0]), kind, stride)
+
+    def _load(self, array: int, rows: Sequence[Any], index: Any, width: int) -> Lanes:
+        dtype = self._program.arrays[array][0]
+        if array in self._constants:
+            return self._team.repeat(self._constants[array], dtype, width)
+        address, kind, stride = self._locate(array, rows, index)
+        if array in self._pitches:
+            numbers, numbers_kind, _ = self._locate(-2, rows, index)
+            if numbers_kind is Stride.CONTIGUOUS:  # Each lane is of another row.
+                return self._gather(array, address, numbers, width)
+            address = self._picked(array, address, numbers)
+        return self._team.load(address, dtype, kind, stride, width)
+
+    def _gather(self, array: int, first_row: Any, numbers: Any, width: int) -> Lanes:
+        dtype = self._program.arrays[array][0]
+        stored = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+        vector = ir.VectorType(element_type(stored), width)(ir.Undefined)
+        for lane in map(INDEX, range(width)):
+            address = self._picked(array, first_row, self._team.advance(numbers, lane, INDEX(8)))
+            element = self._team.load_element(address, dtype)
+            vector = self._builder.insert_element(vector, element, lane)
+        return Lanes(self._builder, vector, stored).astype(dtype)
+
+    def _picked(self, array: int, first_row: Any, number: Any) -> Any:
+        row = self._builder.load(number, typ=INDEX)
+        return self._team.advance(first_row, row, self._pitches[array])
+
+    def _locate(self, array: int, rows: Sequence[Any], index: Any) -> tuple[Any, Stride, Any]:
+        dtype, kind = self._program.arrays[array]
+        stride = self._strides[array][-1]
+        if kind is not Stride.SCATTERED:
+            stride = INDEX(dtype.itemsize if kind is Stride.CONTIGUOUS else 0)
+        return self._team.advance(rows[array], index, stride), kind, stride
