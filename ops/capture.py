@@ -25,7 +25,7 @@ from ndflow.ops.registry import Call
 from ndflow.ops.shapes import Shape
 from ndflow.ops.terms import Term, TermBuilder
 from ndflow.ops.values import IMMUTABLE, Kind, Step, Type, Value, with_operands
-from ndflow.ops.view import TrackedChunk, View
+from ndflow.ops.view import TrackedChunk, View, constant
 from ndflow.storage.device import Device
 from ndflow.storage.layout import Layout
 from ndflow.storage.pool import DType
@@ -150,6 +150,14 @@ def current(values: Iterable[Value]) -> Capture | None:
     return recording
 
 
+def number(value: Any, dtype: DType | None, device: Device) -> View:
+    """Return a number as a 0-d array. A function's equal numbers are one input of its graph."""
+    view, recording = constant(value, dtype, device), active.get()
+    if recording is None:
+        return view
+    return recording.numbers.setdefault((repr(value), view.dtype, device), view).clone()
+
+
 def refuse(what: str, advice: str) -> None:
     """Raise if a function is being captured."""
     if active.get() is not None:
@@ -181,6 +189,7 @@ class Capture:
         self.closures: dict[Base, Cell] = {}
         # Of real memory, here and in nested functions. A footprint maps to whether it is written.
         self.footprints: dict[Footprint, bool] = {}
+        self.numbers: dict[object, View] = self.parent.numbers if self.parent else {}
         self.read_by_python: set[TrackedChunk] = set()
         self._builder = TermBuilder() if symbolic else GraphBuilder()
         self._result_slots: list[int] = []

@@ -30,7 +30,7 @@ from ndflow.ops.registry import (
 )
 from ndflow.ops.shapes import check_axis
 from ndflow.ops.values import IMMUTABLE, Kind, Type, Value
-from ndflow.ops.view import View, constant
+from ndflow.ops.view import View
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 
@@ -222,7 +222,7 @@ def extent(source: Value, axis: int) -> Value:
         except Exception as error:
             raise named(error, "extent") from None
         if known is not None:
-            return constant(known, np.dtype(np.int64), source.device).with_kind(Kind.SCALAR)
+            return capture.number(known, np.dtype(np.int64), source.device).with_kind(Kind.SCALAR)
     return apply(EXTENT, [source], {"axis": axis})[0]
 
 
@@ -247,7 +247,7 @@ def as_dtype(name: str, operand: Operand, dtype: DType | None, device: Device) -
         return as_value(operand, device)
     if not isinstance(operand, Value):
         try:
-            return constant(operand, dtype, device)
+            return capture.number(operand, dtype, device)
         except (OverflowError, TypeError, ValueError) as error:
             raise named(error, name) from None
     if operand.kind is Kind.WEAK and (operand.dtype != dtype or operand.device is not device):
@@ -259,7 +259,7 @@ def as_value(operand: Operand, device: Device) -> Value:
     """Return a value as it is, and a Python number as a weak one."""
     if isinstance(operand, Value):
         return operand
-    number = constant(operand, None, device)
+    number = capture.number(operand, None, device)
     if number.dtype.kind not in "bifc":
         raise OverflowError(f"the Python integer {operand} does not fit in int64; use a float")
     return number.with_kind(Kind.WEAK)
@@ -302,8 +302,8 @@ def _for_comparison(operand: Operand, dtype: DType, device: Device) -> Value:
         return operand
     assert isinstance(operand, int)
     if np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max:
-        return constant(operand, dtype, device)
-    return constant(np.inf if operand > 0 else -np.inf, None, device)
+        return capture.number(operand, dtype, device)
+    return capture.number(np.inf if operand > 0 else -np.inf, None, device)
 
 
 def _call(op: Op, attributes: Attributes | None) -> tuple[Call, list[Value]]:

@@ -6,7 +6,6 @@ replays its body (`control.driver`), which checks nothing twice.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -65,16 +64,14 @@ def view_of(base: Value, steps: Sequence[Step], operands: Sequence[Value]) -> Va
 
 def redrawn(graph: Graph) -> Graph:
     """Return the graph with new keys for its random ops, as another call of its function takes."""
-    if not graph.is_random:
-        return graph
-    renew = functools.cache(lambda old: keys.stream().next_key())
+    renewed = keys.renewed(graph.keys)
 
     def change(item: Any) -> Any:
         if isinstance(item, keys.Key):
-            return renew(item)
+            return renewed[item]
         if type(item) is tuple:
             return tuple(map(change, item))
-        if not (isinstance(item, Graph) and item.is_random):
+        if not (isinstance(item, Graph) and item.keys):
             return item
         return attrs.evolve(item, nodes=tuple(map(change_node, item.nodes)))
 
@@ -82,8 +79,8 @@ def redrawn(graph: Graph) -> Graph:
         attributes = {name: change(item) for name, item in node.call.attributes.items()}
         return node._replace(call=node.call._replace(attributes=attributes))
 
-    renewed: Graph = change(graph)
-    return renewed
+    changed: Graph = change(graph)
+    return changed
 
 
 def _call(call: Call, inputs: list[Value], types: Sequence[Type]) -> Sequence[Value]:

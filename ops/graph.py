@@ -7,19 +7,43 @@ that it replaces is never used again, so running the nodes in order may update i
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import attrs
 
+from ndflow.ops.inference import DENSE
+from ndflow.ops.keys import Key
 from ndflow.ops.registry import Call, Op
+from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Kind, Type
 from ndflow.ops.view import View
+
+Pass = TypeVar("Pass", bound=Callable[..., Any])
 
 # Its inputs are the base, the late inputs of the view `steps` that lead to the part written, and
 # the other inputs of `write`, which is the call of a write op. Whoever runs the graph applies it.
 UPDATE = Op("update", NotImplemented)
+
+
+@attrs.frozen(eq=False)
+class PlannedOp(Op):
+    """An op that only the compiler's graphs have. `kernel(driver, call, inputs)` starts it."""
+
+    needs_shapes: bool = False  # Its inputs' shapes are waited for first.
+
+
+@attrs.frozen
+class Interface:
+    """Of an op with subgraphs, whose inputs are its operands and then its closures.
+
+    Its outputs are its results, and then the next versions of the closures that it writes.
+    """
+
+    operands: int
+    results: tuple[Type, ...]
+    written: tuple[int, ...]  # positions among the closures
 
 
 class Node(NamedTuple):
@@ -44,7 +68,23 @@ class Node(NamedTuple):
         return [self.inputs[interface.operands + position] for position in interface.written]
 
 
-@attrs.frozen(eq=False, slots=False)
+def remembered(function: Pass) -> Pass:
+    """Keep a function's results with its graph, since a compiled function runs that again.
+
+    It takes no lock, which a fork could leave held. Threads that race each do the work.
+    """
+
+    @wraps(function)
+    def recall(graph: Graph, *others: Hashable) -> Any:
+        key = function, *others
+        if key not in graph.notes:
+            graph.notes.setdefault(key, function(graph, *others))
+        return graph.notes[key]
+
+    return cast(Pass, recall)
+
+
+@attrs.frozen(eq=False)
 class Graph:
     types: tuple[Type, ...]  # by slot
     inputs: tuple[int, ...]
@@ -52,25 +92,46 @@ class Graph:
     outputs: tuple[int, ...]
     # The slots that are read as scalars, or as Python numbers.
     kinds: Mapping[int, Kind] = attrs.Factory(dict)
+    # What has been worked out about it, to be found again.
+    notes: dict[object, Any] = attrs.field(factory=dict, init=False, repr=False)
 
-    @cached_property
-    def notes(self) -> dict[object, Any]:
-        """What a compiler has worked out about it, to be found again."""
-        return {}
+    @property
+    @remembered
+    def keys(self) -> tuple[Key, ...]:
+        """The keys of its random ops, and of its subgraphs', in order."""
+        found = []
+        for node in self.nodes:
+            found += [node.call.attributes["key"]] if node.call.op.is_random else []
+            found += (key for graph in node.subgraphs for key in graph.keys)
+        return tuple(dict.fromkeys(found))
 
-    @cached_property
-    def is_random(self) -> bool:
-        return any(
-            node.call.op.is_random or any(graph.is_random for graph in node.subgraphs)
-            for node in self.nodes
-        )
+    @property
+    @remembered
+    def makers(self) -> dict[int, Node]:
+        return {slot: node for node in self.nodes for slot in node.outputs}
 
-    @cached_property
+    @property
+    @remembered
+    def slots(self) -> list[int]:
+        """Those in use."""
+        return [*self.inputs, *self.makers]
+
+    @property
+    @remembered
+    def is_static(self) -> bool:
+        """Whether all its values are dense, of fixed shapes, and on one device."""
+        types = [self.types[slot] for slot in self.slots]
+        is_plain = all(is_fixed(type.shape) and type.stype == DENSE for type in types)
+        return is_plain and len({type.device for type in types}) <= 1
+
+    @property
+    @remembered
     def written(self) -> set[int]:
         """The slots that are updated in place."""
         return {slot for node in self.nodes for slot in node.written}
 
-    @cached_property
+    @property
+    @remembered
     def expiries(self) -> list[list[int]]:
         """For each node, the slots that nothing needs after it."""
         last_use = {
@@ -86,8 +147,9 @@ class Graph:
 
 
 class GraphBuilder:
-    def __init__(self) -> None:
-        self.types: list[Type] = []
+    def __init__(self, types: Sequence[Type] = ()) -> None:
+        """Given the `types` of another graph, it can `keep` that one's nodes."""
+        self.types = list(types)
         self._nodes: list[Node] = []
         self._kinds: dict[int, Kind] = {}
 
@@ -99,6 +161,9 @@ class GraphBuilder:
         outputs = tuple(map(self.add_slot, types))
         self._nodes.append(Node(call, tuple(inputs), outputs))
         return outputs
+
+    def keep(self, node: Node) -> None:
+        self._nodes.append(node)
 
     def mark(self, slot: int, kind: Kind) -> None:
         self._kinds[slot] = kind

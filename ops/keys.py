@@ -13,7 +13,7 @@ import hashlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
@@ -89,6 +89,11 @@ def stream() -> Stream:
         operation.draws = NoStream(0) if operation.draws is None else Stream(operation.draws)
     own: Stream = operation.draws
     return own
+
+
+def renewed(names: Iterable[Key]) -> dict[Key, Key]:
+    """Return a new key in place of each, for another call of the function that took them."""
+    return {name: stream().next_key() for name in names}
 
 
 def _before_fork() -> None:

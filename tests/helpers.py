@@ -202,3 +202,9 @@ def _stacked(rows):
 
 
 plain = Plain()
+
+
+def has_kernel(trace):
+    """Tell whether a loop ran as machine code: alone, or inside a group."""
+    names = [event.name for event in trace._events]
+    return any(x.endswith("(steps)") or (x.startswith("native(") and "foreach" in x) for x in names)

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 from ndflow.engine._site import Site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.capture import Base, Capture, Footprint
-from ndflow.ops.control.driver import Driver, Interface
+from ndflow.ops.control.driver import Driver
 from ndflow.ops.dispatch import Operand
-from ndflow.ops.graph import Graph
+from ndflow.ops.graph import Graph, Interface
 from ndflow.ops.registry import Attributes, Call, Op
 from ndflow.ops.values import Kind, Type, Value
 from ndflow.ops.view import TrackedChunk, View

@@ -8,11 +8,13 @@ import attrs
 
 from ndflow.engine._site import Site, user_site
 from ndflow.ops import capture, dispatch, keys
+from ndflow.ops.compiler.invariants import with_constants
+from ndflow.ops.compiler.simplification import simplified
 from ndflow.ops.control.binding import Binding, Function, Signature, record
-from ndflow.ops.control.driver import Driver, Interface
+from ndflow.ops.control.driver import Driver
 from ndflow.ops.control.kernels import COMPILED
 from ndflow.ops.evaluation import evaluate, redrawn
-from ndflow.ops.graph import Program
+from ndflow.ops.graph import Interface, Program
 from ndflow.ops.registry import Call
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.ops.view import TrackedChunk, View
@@ -40,7 +42,15 @@ class CapturedFunction:
             Kind.SCALAR if x.kind in IMMUTABLE else Kind.WRITABLE for x in recording.results
         ]
         written = *self._written, *(len(parameters) + i for i in binding.written_positions)
-        self._interface = Interface(0, tuple(x.type for x in recording.results), written)
+        interface = Interface(0, tuple(x.type for x in recording.results), written)
+        closed = zip(self._graph.inputs[len(parameters) :], self._closures, strict=True)
+        numbers = {slot: x for slot, x in closed if type(x) is View and x.chunk.number is not None}
+        self.optimised = with_constants(simplified(self._graph), numbers)
+        self._attributes = {
+            "body": self._graph,
+            "optimised": self.optimised,
+            "interface": interface,
+        }
 
     def program(self, names: Sequence[str], optional: Sequence[str]) -> Program:
         """The `optional` parameters follow the others, and are left out unless they are used."""
@@ -77,17 +87,18 @@ class CapturedFunction:
         return True
 
     def __call__(self, arguments: Sequence[View]) -> list[Value]:
-        graph, inputs = redrawn(self._graph), [*arguments, *self._closures]
+        graph, inputs = self._graph, [*arguments, *self._closures]
         tape = capture.taping.get()
         results: Sequence[Value]
         if (tape and tape.follows(inputs)) or capture.current(inputs) or not graph.nodes:
             # Its calls go on the tape one by one, as the plain function's would.
-            results = list(map(dispatch.copy, evaluate(graph, inputs)[: len(self._kinds)]))
+            results = list(map(dispatch.copy, evaluate(redrawn(graph), inputs)[: len(self._kinds)]))
         else:
-            call = Call(COMPILED, {"body": graph, "interface": self._interface}, user_site())
+            call = Call(COMPILED, self._attributes, user_site())
             writes = [*(arguments[position] for position in self._written), *self._writes]
             for view in writes:
                 dispatch.announce_write(view, COMPILED.name, call.site, is_whole=False)
-            driver = Driver(call, dispatch.as_views(inputs), is_compiled=True)
+            driver = Driver(call, dispatch.as_views(inputs))
+            driver.keys = keys.renewed(graph.keys)
             results = driver.push([*arguments, *self._reads], writes)
         return [value.with_kind(kind) for value, kind in zip(results, self._kinds, strict=True)]

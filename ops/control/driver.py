@@ -14,9 +14,8 @@ Invariants:
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakKeyDictionary
 
 import attrs
 
@@ -26,13 +25,15 @@ from ndflow.engine._monitor import lock
 from ndflow.engine._operation import FUNCTION, LOOP, SERVICE, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope, current_scope
+from ndflow.engine._settings import settings
 from ndflow.engine._site import describe
 from ndflow.engine._variable import Access, Progress, failure_in
 from ndflow.engine._workers import share_the_gil
 from ndflow.ops import eager, tasks
 from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.families.numbers import CONVERT_NUMBER
-from ndflow.ops.graph import UPDATE, Graph, Node
+from ndflow.ops.graph import UPDATE, Graph, Interface, Node, PlannedOp
+from ndflow.ops.keys import Key
 from ndflow.ops.registry import Call, Op, ViewOp
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.sparse import updates
@@ -50,25 +51,12 @@ Path: TypeAlias = tuple[int, ...]
 # A loop keeps its place ahead of younger work for this long, and then goes to the back.
 _TURN_SECONDS = 0.004
 
-_schedules: WeakKeyDictionary[Graph, list[tuple[Node, list[int]]]] = WeakKeyDictionary()
-
 
 @attrs.frozen(eq=False)
 class ControlOp(Op):
-    """An op whose `kernel(driver, operands, closures, **attributes)` is such a generator.
-
-    Its inputs are its operands and then its closures. Its outputs are its results, and then the
-    next versions of the closures that it writes. The call's `interface` attribute tells which.
-    """
+    """An op whose `kernel(driver, operands, closures, **attributes)` is such a generator."""
 
     is_loop: bool = False
-
-
-@attrs.frozen
-class Interface:
-    operands: int
-    results: tuple[Type, ...]
-    written: tuple[int, ...]  # positions among the closures
 
 
 class _Failed(Exception):
@@ -89,12 +77,16 @@ class _PossibleWrite(Part):
 
 
 class Driver:
-    def __init__(
-        self, call: Call, inputs: Sequence[View], path: Path = (), *, is_compiled: bool = False
-    ) -> None:
-        self.is_compiled = is_compiled  # It is part of a compiled function, and so will run again.
+    path: Path = ()  # the step numbers of the loops around this op
+    keys: Mapping[Key, Key] = {}  # to draw with, in place of those in the graphs
+    # Whether its graphs may be rewritten. A rewritten one cannot tell which op would meet a failure
+    # in an input. The outermost op decides, as it starts.
+    optimises: bool | None = None
+    is_hot = False  # Its graphs will run often enough to be worth compiling.
+
+    def __init__(self, call: Call, inputs: Sequence[View]) -> None:
         self.call = call
-        self.path = path  # the step numbers of the loops around this op
+        self.reserves: dict[int, View] = {}  # the memory that each growing variable grows into
         self.interface: Interface = call.attributes["interface"]
         self._inputs = inputs
         self._results = [View.new(type) for type in self.interface.results]
@@ -129,26 +121,24 @@ class Driver:
 
     # For kernels.
 
-    def replay(self, graph: Graph, inputs: Sequence[View], path: Path) -> list[View]:
+    def replay(self, graph: Graph, inputs: Sequence[View], path: Path) -> Steps[list[View]]:
         """Push the nodes of a graph, and return its outputs."""
         slots = dict(zip(graph.inputs, inputs, strict=True))
-        if (schedule := _schedules.get(graph)) is None:
-            schedule = _schedules[graph] = updates.merged(graph)
-        for node, expired in schedule:
+        for node, expired in updates.merged(graph):
+            op, given = node.call.op, [slots[slot] for slot in node.inputs]
+            if isinstance(op, PlannedOp) and op.needs_shapes:
+                for position, view in enumerate(given):
+                    given[position] = yield from self.settle(view)
             try:
-                given = [slots[slot] for slot in node.inputs]
-                outputs = _start_node(node, given, graph, path, self.is_compiled)
+                slots.update(zip(node.outputs, self._begin(node, given, graph, path), strict=True))
             except Exception as error:
                 self.fail(_failure(error, node.call))
                 raise _Failed from None
-            slots.update(zip(node.outputs, outputs, strict=True))
+            if self._scope.failure:
+                raise _Failed
             for slot in expired:
                 del slots[slot]  # so that fusion sees it as a dropped temporary
         return [slots[slot] for slot in graph.outputs]
-
-    def holds_failure(self) -> bool:
-        """Tell whether any of the elements that the op may use has failed."""
-        return failure_in([*self._operation.reads, *self._writes]) is not None
 
     def copy(self, view: View, type: Type | None = None) -> View:
         """Copy a view. With another dtype, it is a Python number that takes on `type`."""
@@ -183,10 +173,43 @@ class Driver:
             yield self._until_pending(most_pending)
         self._stop_if_need_be()
 
-    def fail(self, failure: Failure) -> None:
-        """Make the op fail. A loop stops at its next `pace`."""
+    def note(self, text: str) -> None:
+        """Say in the trace how the op runs."""
+        if event := self._operation.event:
+            event.name = f"{self.call.op.name} ({text})"
+
+    def fail(self, failure: Failure, age: int | None = None) -> None:
+        """Make the op fail, now or as of an inner operation's age. It pushes no further node."""
         with lock:
-            self._scope.keep(failure, next(ages))
+            self._scope.keep(failure, next(ages) if age is None else age)
+
+    def _begin(self, node: Node, inputs: list[View], graph: Graph, path: Path) -> list[View]:
+        call: Call = node.call
+        op = call.op
+        if isinstance(op, ViewOp):
+            return [eager.view(call, inputs[0], inputs[1:])]
+        if op is UPDATE:
+            target, others = inputs[0], inputs[1:]
+            steps: Any = call.attributes["steps"]
+            for step, operands in with_operands(steps, others):
+                target = eager.view(step.call, target, operands)
+            eager.write(call.attributes["write"], target, others[sum(s.call.late for s in steps) :])
+            return inputs[:1]
+        if isinstance(op, PlannedOp):
+            outputs: list[View] = op.kernel(self, call, inputs)
+            return outputs
+        if isinstance(op, ControlOp):
+            inner = Driver(call, inputs)
+            inner.path, inner.keys = path, self.keys
+            inner.optimises, inner.is_hot = self.optimises, self.is_hot
+            closures = inputs[inner.interface.operands :]
+            written = [closures[position] for position in inner.interface.written]
+            return inner.push(closures, written) + written
+        if op.is_random:
+            key = self.keys.get(call.attributes["key"], call.attributes["key"])
+            call = call._replace(attributes={**call.attributes, "key": key, "path": path})
+        first = graph.types[node.outputs[0]]
+        return eager.compute(call, inputs, first.device, first.stype)
 
     def _stop_if_need_be(self) -> None:
         if self._scope.failure:
@@ -221,7 +244,7 @@ class Driver:
         current_scope.set(
             self._scope.outside()
         )  # Freeing the inputs may set off users' finalizers.
-        del self._inputs, self._results, self._writes, self._shadows
+        del self._inputs, self._results, self._writes, self._shadows, self.reserves
         self._done(failure)
 
     def _run(self) -> Steps[None]:
@@ -244,6 +267,9 @@ class Driver:
 
     def _compute(self) -> Steps[list[View]]:
         """Run the kernel, and return its results in chunks that the outputs can take over."""
+        if self.optimises is None:
+            accesses = [*self._operation.reads, *self._writes]
+            self.optimises = settings.native and failure_in(accesses) is None
         split = self.interface.operands
         for position in self.interface.written:
             if not failure_in((closure := self._inputs[split + position]).prerequisites()):
@@ -309,28 +335,3 @@ def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
                 View(chunk, chunk.shape).variable.stains = stains.copy()
     view.chunk = shadows[outer]
     return view
-
-
-def _start_node(
-    node: Node, inputs: list[View], graph: Graph, path: Path, is_compiled: bool
-) -> list[View]:
-    call: Call = node.call
-    op = call.op
-    if isinstance(op, ViewOp):
-        return [eager.view(call, inputs[0], inputs[1:])]
-    if op is UPDATE:
-        target, others = inputs[0], inputs[1:]
-        steps: Any = call.attributes["steps"]
-        for step, operands in with_operands(steps, others):
-            target = eager.view(step.call, target, operands)
-        eager.write(call.attributes["write"], target, others[sum(s.call.late for s in steps) :])
-        return inputs[:1]
-    if isinstance(op, ControlOp):
-        driver = Driver(call, inputs, path, is_compiled=is_compiled)
-        closures = inputs[driver.interface.operands :]
-        written = [closures[position] for position in driver.interface.written]
-        return driver.push(closures, written) + written
-    if op.is_random:
-        call = call._replace(attributes={**call.attributes, "path": path})
-    first = graph.types[node.outputs[0]]
-    return eager.compute(call, inputs, first.device, first.stype)

@@ -126,14 +126,14 @@ class Writer:
                 return cast(f"int64({number}LL)", dtype)
             case Apply(op, operands, computed, dtype):
                 if not has_function(op, computed) or may_raise(op, computed):
-                    raise Unsuitable
+                    raise Unsuitable(f"a GPU's loops have no {op.name} of {computed[-1]}")
                 return cast(expression(op, list(map(self._value, operands)), computed), dtype)
         return self._element(value)
 
     def _fill(self, target: Place, value: str, setup: str = "", terms: int = 0) -> None:
         cost = -(-target.size // THREADS) * (_ELEMENT_COST + terms * _TERM_COST)
         if cost > _MOST_COST:
-            raise Unsuitable
+            raise Unsuitable("it is large")
         self.cost += cost
         with self._block(f"for (int i = threadIdx.x; i < {target.size}; i += blockDim.x)"):
             self.lines.append(f"{setup}{self._element(target)} = {cast(value, target.dtype)};")

@@ -40,7 +40,7 @@ class GpuLoop(LoopKernel):
         writer = Writer(pointers)
         writer.write(routine.step)
         if len(parameters) > _MOST_ARGUMENTS or writer.cost > _LAUNCH_COST:
-            raise Unsuitable
+            raise Unsuitable("it is large")
         self.most_steps = _LAUNCH_COST // max(writer.cost, 1)
         scratch = f"__shared__ Pack<char, 16> room[{self._scratch_bytes // 16}];"
         if self._scratch_bytes > _SHARED_BYTES:

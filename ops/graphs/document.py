@@ -7,9 +7,9 @@ import re
 import reprlib
 from typing import Any
 
-from ndflow.ops.control.driver import ControlOp, Interface
+from ndflow.ops.control.driver import ControlOp
 from ndflow.ops.control.kernels import COND
-from ndflow.ops.graph import UPDATE, Graph, Node
+from ndflow.ops.graph import UPDATE, Graph, Interface, Node
 from ndflow.ops.graphs import catalog
 from ndflow.ops.graphs.archive import Reader, Writer, dtype_name, named_dtype
 from ndflow.ops.graphs.attributes import Encoder, decode

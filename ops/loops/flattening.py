@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndflow.ops.compiler.batching import batching_of
+from ndflow.ops.compiler.simplification import simplified
 from ndflow.ops.control.driver import ControlOp
 from ndflow.ops.families import reductions
 from ndflow.ops.families.elementwise import UFUNCS
@@ -16,7 +18,7 @@ from ndflow.ops.families.indexing import ASSIGN, INDEX, free_axes
 from ndflow.ops.families.numbers import CONVERT_NUMBER, OPERATORS
 from ndflow.ops.families.ordering import CONCAT, STACK
 from ndflow.ops.families.products import MATMUL
-from ndflow.ops.graph import UPDATE, Graph
+from ndflow.ops.graph import UPDATE, Graph, Node
 from ndflow.ops.inference import DENSE
 from ndflow.ops.loops import numbers
 from ndflow.ops.loops.numbers import BOOL, INTEGER
@@ -42,8 +44,7 @@ from ndflow.ops.loops.statements import (
 )
 from ndflow.ops.registry import Call, ElementwiseOp, Late, ViewOp
 from ndflow.ops.shapes import FixedShape, check_axes, is_fixed
-from ndflow.ops.values import with_operands
-from ndflow.storage.device import Device
+from ndflow.ops.values import Type, with_operands
 from ndflow.storage.layout import Layout
 from ndflow.storage.pool import Buffer, DType
 
@@ -67,12 +68,20 @@ class Flat(NamedTuple):
     row_shapes: Sequence[FixedShape]  # of the step outputs
 
 
-def has_fixed_types(graph: Graph, device: Device) -> bool:
-    return all(is_fixed(x.shape) and x.device is device and x.stype == DENSE for x in graph.types)
+def check_static(call: Call, data: Sequence[Type] = ()) -> None:
+    """Raise unless the values of an op's graphs are dense, of fixed shapes and on one device."""
+    graphs = Node(call, (), ()).subgraphs
+    types = [graph.types[slot] for graph in graphs for slot in graph.slots]
+    if not all(is_fixed(type.shape) for type in types):
+        raise Unsuitable("a shape depends on data")
+    if any(type.stype != DENSE for type in (*types, *data)):
+        raise Unsuitable("an array is sparse")
+    if len({type.device for type in (*types, *data)}) > 1:
+        raise Unsuitable("it uses several devices")
 
 
 def flatten(call: Call, data: list[Place], variables: list[Place], closures: list[Place]) -> Flat:
-    """Flatten a loop whose graphs have fixed types. The places are its first arguments."""
+    """Flatten a loop, or a group as a loop of one step. The places are its first arguments."""
     body, test = call.attributes["body"], call.attributes.get("test")
     first = len(data) + len(variables) + len(closures)
     rows: list[Any] = [body.types[slot] for slot in body.outputs]
@@ -82,7 +91,7 @@ def flatten(call: Call, data: list[Place], variables: list[Place], closures: lis
         for memory, row in enumerate(rows, start=first)
     ]
     arguments = first + len(stacks)
-    writer = _Writer(arguments, body.types[0].device)
+    writer = _Writer(arguments)
     if test is not None:
         predicate = writer.graph(test, [*variables, *closures])[0]
         writer.statements.append(Test(predicate.broadcast(())))
@@ -92,11 +101,10 @@ def flatten(call: Call, data: list[Place], variables: list[Place], closures: lis
 
 
 class _Writer:
-    def __init__(self, arguments: int, device: Device) -> None:
+    def __init__(self, arguments: int) -> None:
         self.statements: list[Statement] = []
         self.checks: list[Check] = []
         self.temporaries = Temporaries(arguments)
-        self._device = device
 
     def step(
         self,
@@ -107,16 +115,15 @@ class _Writer:
         closures: Sequence[Place],
         stacks: Sequence[Place],
     ) -> None:
-        if call.attributes["joined"]:
-            raise Unsuitable
+        if call.attributes.get("joined"):
+            raise Unsuitable("a shape depends on data")
         # A slice of 1-D data is a scalar, which later writes to the data leave alone.
         slices = [row if row.shape else self._copy(row) for row in (x.row(counter) for x in data)]
         results = self.graph(call.attributes["body"], [*slices, *variables, *closures])
         self._give(call, [*(stack.row(counter) for stack in stacks), *variables], results)
 
     def graph(self, graph: Graph, inputs: Sequence[Place]) -> list[Place]:
-        if not has_fixed_types(graph, self._device):
-            raise Unsuitable
+        graph = simplified(graph)
         slots = dict(zip(graph.inputs, inputs, strict=True))
         for call, sources, outputs in graph.nodes:
             types = [graph.types[slot] for slot in outputs]
@@ -133,8 +140,8 @@ class _Writer:
         if op is UPDATE:
             self._update(inputs[0], inputs[1:], **call.attributes)
             return inputs[:1]
-        if call.late or len(types) != 1:
-            raise Unsuitable
+        if call.late:
+            raise Unsuitable(f"{op.name} takes an array for an integer")
         if op is CONVERT_NUMBER:
             return [self._convert(call, inputs[0], types[0].dtype)]
         out = self.temporaries.add(types[0].shape, types[0].dtype)
@@ -152,7 +159,7 @@ class _Writer:
         elif op in _FOLDS:
             self._reduce(call, out, inputs[0])
         else:
-            raise Unsuitable
+            raise Unsuitable(f"native code has no {op.name}")
         return [out]
 
     def _map(self, out: Place, op: ElementwiseOp, /, *inputs: Place, **attributes: Any) -> None:
@@ -176,7 +183,7 @@ class _Writer:
         """Store the first of a function's results. The rest are closures, written already."""
         pairs = list(zip(targets, results, strict=False))
         if any(target.shape != result.shape for target, result in pairs):
-            raise Unsuitable
+            raise Unsuitable("a shape changes")
         self._assign(*[(to, self._convert(call, result, to.dtype)) for to, result in pairs])
 
     def _convert(self, call: Call, value: Place, dtype: DType) -> Place:
@@ -187,7 +194,7 @@ class _Writer:
             fails = numbers.misfits(value, dtype)
             self._guard(call, fails, [value], lambda host: np.array(host.item(), dtype))
         elif dtype.kind in "iu" and value.dtype != BOOL:
-            raise Unsuitable
+            raise Unsuitable(f"native code does not convert {value.dtype} to {dtype}")
         return self._copy(value, dtype)
 
     def _guard(
@@ -205,6 +212,13 @@ class _Writer:
     def _control(self, call: Call, inputs: list[Place]) -> list[Place]:
         attributes, interface = call.attributes, call.attributes["interface"]
         operands, closures = inputs[: interface.operands], inputs[interface.operands :]
+        check_static(call)
+        if count := attributes.get("data_count"):
+            length, bases = inputs[0].shape[0], [x.base for x in (*operands[:count], *closures)]
+            if (batching := batching_of(call, length, bases)) and length <= batching.block:
+                return self.graph(batching.graph(length), inputs)
+        elif "test" in attributes:  # A kernel can stop only between its own steps.
+            raise Unsuitable("a while_loop may be endless, so it cannot be inside a kernel")
         results = [self.temporaries.add(type.shape, type.dtype) for type in interface.results]
 
         def take(branch: Graph) -> Block:
@@ -213,7 +227,7 @@ class _Writer:
         if "branches" in attributes:
             first, second = map(take, attributes["branches"])
             self.statements.append(Branch(operands[0].broadcast(()), (first, second)))
-        elif "data_count" in attributes:
+        else:
             data, initial = (
                 operands[: attributes["data_count"]],
                 operands[attributes["data_count"] :],
@@ -223,8 +237,6 @@ class _Writer:
             self._give(call, results[split:], initial)
             block = self._block(lambda: self.step(call, counter.memory, *parts))
             self.statements.append(Repeat(counter, data[0].shape[0], (block,)))
-        else:  # A while_loop may be endless, and a kernel can stop only between its own steps.
-            raise Unsuitable
         return results + [closures[position] for position in interface.written]
 
     def _view(self, call: Call, source: Place, late: Sequence[Place]) -> Place:
@@ -238,7 +250,7 @@ class _Writer:
         """Move a place to the rows that late integers pick, which then are the first ones."""
         key = call.attributes.get("key", ())
         if call.op is not INDEX or sum(type(entry) is Late for entry in key) != len(late):
-            raise Unsuitable
+            raise Unsuitable("a view takes an array for a bound or an extent")
 
         def explain(*hosts: Buffer) -> None:
             call.bind(hosts).shapes([source.shape])
@@ -247,7 +259,7 @@ class _Writer:
         for entry in key:
             if type(entry) is Late:
                 if not source.shape[axis]:
-                    raise Unsuitable
+                    raise Unsuitable("it indexes an empty axis")
                 counted, fails = numbers.position(late[entry.number], source.shape[axis])
                 self._guard(call, fails, late, explain)
                 index = self.temporaries.add((), INTEGER)
@@ -259,7 +271,7 @@ class _Writer:
 
     def _update(self, target: Place, others: list[Place], *, steps: Any, write: Call) -> None:
         if write.op is not ASSIGN:
-            raise Unsuitable
+            raise Unsuitable(f"native code has no {write.op.name} of this kind")
         for step, operands in with_operands(steps, others):
             target = self._view(step.call, target, operands)
         self._assign((target, others[-1]))
@@ -274,7 +286,7 @@ class _Writer:
 
     def _matmul(self, out: Place, *factors: Place) -> None:
         if max(len(factor.shape) for factor in factors) > 3 or out.dtype == np.float16:
-            raise Unsuitable
+            raise Unsuitable("native code has no matmul of float16, or of more than three axes")
         left, right = (x if x.dtype == out.dtype else self._copy(x, out.dtype) for x in factors)
         if len(right.shape) == 1:
             right = right.viewed(right.layout.select([slice(None), None]))
@@ -299,7 +311,7 @@ class _Writer:
         is_rounded = call.op is reductions.MEAN and out.dtype.kind != "f"
         is_empty = not math.prod(source.shape[len(kept) :])
         if is_empty or is_rounded or "c" in (source.dtype.kind, out.dtype.kind):
-            raise Unsuitable
+            raise Unsuitable(f"native code has no {call.op.name} of this shape and dtype")
         if out.size:
             target = out.viewed(Layout.contiguous(source.shape[: len(kept)]))
             self.statements.append(Fold(target, source, call.op))

@@ -38,19 +38,19 @@ class Parts(NamedTuple):
     def arrays(self) -> list[View]:
         return [*self.data, *self.variables, *self.closures]
 
-    def geometry(self) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    def geometry(self) -> tuple[tuple[int, tuple[int, ...] | None], ...]:
         """Return all that a kernel depends on beyond the graphs: each array's base and strides."""
         bases: dict[object, int] = {}
         return tuple(
-            (bases.setdefault(view.chunk, number), _layout(view).strides)
+            (bases.setdefault(view.chunk, number), view.layout and view.layout.strides)
             for number, view in enumerate(self.arrays)
         )
 
     def flatten(self) -> Flat:
         pairs = enumerate(zip(self.arrays, self.geometry(), strict=True))
         places = [
-            Place(memory, base, Layout(0, _layout(view).shape, strides), view.dtype)
-            for memory, (view, (base, strides)) in pairs
+            Place(memory, base, _layout(view)._replace(offset=0), view.dtype)
+            for memory, (view, (base, _)) in pairs
         ]
         first, second = len(self.data), len(self.data) + len(self.variables)
         return flatten(self.call, places[:first], places[first:second], places[second:])
@@ -62,7 +62,7 @@ class LoopKernel:
     def __init__(self, parts: Parts, flat: Flat) -> None:
         self.parts = parts
         self.row_shapes, self._checks = flat.row_shapes, flat.checks
-        self.device = parts.arrays[0].device
+        self.device = (parts.arrays or parts.call.attributes["interface"].results)[0].device
         positions = parts.call.attributes["interface"].written
         self.written = [*parts.variables, *(parts.closures[i] for i in positions)]
 
@@ -74,21 +74,17 @@ class LoopKernel:
 
     def start(self, first: int, last: int, stacks: Sequence[View]) -> View:
         """Push the steps from `first` up to `last`, and return the host array of their report."""
-        call, report = self.parts.call, View.new(REPORT)
-        operation = Operation(
-            f"{call.op.name} (steps)",
-            call.where,
-            self.device,
-            None,
-            self.parts.arrays,
-            [*self.written, *stacks, report],
-            sources=(),
-            role=KERNEL,
-        )
+        report = View.new(REPORT)
+        operation = self.operation(f"{self.parts.call.op.name} (steps)", [*stacks, report])
         self.attach(operation, first, last, stacks, report)
         scheduler.release_held()
         scheduler.push(operation)
         return report
+
+    def operation(self, name: str, outputs: Sequence[View]) -> Operation:
+        """Return a launch, which lacks only its function. No element that it reads has failed."""
+        site, reads, writes = self.parts.call.where, self.parts.arrays, [*self.written, *outputs]
+        return Operation(name, site, self.device, None, reads, writes, sources=(), role=KERNEL)
 
     def outcome(self, report: Buffer) -> int | Failure:
         """Return how many steps have been taken in all, or why one of them failed."""

@@ -75,7 +75,7 @@ def operate(name: str, inputs: list[Place]) -> tuple[Expression, Expression | No
     ufunc: Any = getattr(np, name)
     kinds = {place.dtype.kind for place in inputs}
     if ufunc not in _FAILURES or "c" in kinds:
-        raise Unsuitable
+        raise Unsuitable(f"native code has no {name} of such Python numbers")
     is_float = "f" in kinds or ufunc is np.divide
     computed = FLOAT if is_float else BOOL if ufunc is np.invert and "b" in kinds else INTEGER
     operands = [cast(place, computed) for place in inputs]
@@ -93,7 +93,7 @@ def misfits(number: Place, dtype: DType) -> Expression:
 def position(index: Place, extent: int) -> tuple[Expression, Expression]:
     """Return an index counted from the start, and whether it is out of range."""
     if index.dtype == np.uint64:
-        raise Unsuitable
+        raise Unsuitable("native code takes no uint64 as an index")
     wide = cast(index, INTEGER)
     outside = call(np.less, wide, -extent), call(np.greater_equal, wide, extent)
     counted = apply(WHERE, _is_negative(wide), call(np.add, wide, extent), wide)

@@ -15,6 +15,7 @@ from ndflow.ops.loops.statements import (
     Map,
     Place,
     Product,
+    Repeat,
     Routine,
     Statement,
     expression_of,
@@ -39,22 +40,44 @@ def in_every_block(block: Block, rewrite: Callable[[Block], Block]) -> Block:
 
 def hoist(routine: Routine) -> Routine:
     """Move what every step would compute alike to the prologue."""
-    writes = Counter(place.base for place in targets(routine.step))
-    prologue, step = list(routine.prologue), []
-    for statement in routine.step:
+    before, step = _invariant_part(routine, routine.step)
+    return routine._replace(prologue=(*routine.prologue, *before), step=step)
+
+
+def hoist_inner(routine: Routine) -> Routine:
+    """Do the same for each loop inside the step."""
+
+    def split(statement: Statement) -> Block:
+        if not isinstance(statement, Repeat):
+            return (statement,)
+        before, body = _invariant_part(routine, *statement.blocks)
+        return *before, statement._replace(blocks=(body,))
+
+    def rewrite(block: Block) -> Block:
+        return tuple(part for statement in block for part in split(statement))
+
+    return routine._replace(step=in_every_block(routine.step, rewrite))
+
+
+def _invariant_part(routine: Routine, body: Block) -> tuple[Block, Block]:
+    """Return the statements that may go before a loop, and those that remain."""
+    writes = Counter(place.base for place in targets(body))
+    anywhere = Counter(place.base for place in targets(routine.step))
+    before, rest = [], []
+    for statement in body:
         if (
             isinstance(statement, Map | Product | Fold)
             and statement.target.memory >= routine.arguments
-            and writes[statement.target.base] == 1
+            and anywhere[statement.target.base] == 1
             # A place that moves is in range only behind its guard.
             and not any(x.moves or writes[x.base] for x in sources(statement))
             and not statement.target.moves
         ):
             writes[statement.target.base] = 0
-            prologue.append(statement)
+            before.append(statement)
         else:
-            step.append(statement)
-    return routine._replace(prologue=tuple(prologue), step=tuple(step))
+            rest.append(statement)
+    return tuple(before), tuple(rest)
 
 
 def fuse(routine: Routine) -> Routine:

@@ -19,7 +19,7 @@ STEP = -1
 
 
 class Unsuitable(Exception):
-    """The loop has an op that is too large, or that has no form in this kind of kernel."""
+    """An op is too large, or has no form in this kind of kernel. The message says which."""
 
 
 class Place(NamedTuple):

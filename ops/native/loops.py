@@ -1,118 +1,166 @@
-"""A loop of small ops as machine code, which a worker runs without the GIL."""
+"""A loop or a group of small ops as machine code, which a worker runs without the GIL."""
 
 from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ndflow.engine._failure import Failure
+from ndflow.engine._monitor import lock
 from ndflow.engine._operation import Operation
-from ndflow.ops.families import reductions
-from ndflow.ops.loops.flattening import Flat
+from ndflow.engine._scheduler import scheduler
+from ndflow.engine._settings import settings
+from ndflow.ops.compiler.effects import is_view
 from ndflow.ops.loops.kernel import PAUSED, REPORT, REPORT_SHAPE, LoopKernel, Parts
 from ndflow.ops.loops.numbers import BOOL, INTEGER, call
-from ndflow.ops.loops.passes import fuse, hoist, in_every_block
+from ndflow.ops.loops.passes import fuse, hoist, hoist_inner, in_every_block
 from ndflow.ops.loops.statements import (
-    Apply,
     Block,
     Branch,
     Constant,
-    Fold,
     Guard,
     Map,
-    Product,
-    Repeat,
     Routine,
-    Statement,
     Temporaries,
     Unsuitable,
-    expression_of,
     scratch_offsets,
-    sources,
-    terms,
-    walk,
 )
 from ndflow.ops.native import panels
 from ndflow.ops.native.cache import kernel_for
-from ndflow.ops.native.functions import BY_LANE, DTYPES, computes, converts, lanes_in_loop
+from ndflow.ops.native.estimates import checked_cost, cost_of
 from ndflow.ops.native.program import VECTOR_BYTES
+from ndflow.ops.registry import Call
+from ndflow.ops.tasks import charge
 from ndflow.ops.view import View
 from ndflow.storage.device import pool_of
 from ndflow.storage.pool import Buffer
 
-# Rough times, in nanoseconds. A statement that takes longer is better shared among the workers.
-_MOST_FOR_A_STATEMENT = 500_000
-_MOST_FOR_A_STEP = 4_000_000
+if TYPE_CHECKING:
+    from ndflow.ops.native.kernel import Kernel
+
+# In nanoseconds.
 _LAUNCH = 2_000_000
 _MOST_UNMETERED = 20  # A branch that takes no longer is not worth counting.
-_PER_TERM, _PER_LANE_CALL, _PER_FOLDED, _PER_MULTIPLIED_BYTE = 0.3, 10, 1.5, 0.01
-# The time to compile grows faster than their number.
-_MOST_STATEMENTS = 1000
+_BYTE = np.dtype(np.int8)
 
 
-class _Optimised(NamedTuple):
-    flat: Flat
-    cost: float  # of a step
-    scratch_bytes: int
+class _Compiled:
+    """What a kernel's runs share. A compiled function has the same graphs at every call."""
+
+    def __init__(self, parts: Parts, *, is_loop: bool) -> None:
+        flat = parts.flatten()
+        if is_loop:  # A group's parts were checked as it was formed.
+            checked_cost(flat.routine.step)
+        routine = hoist_inner(panels.arrange(flat.routine))
+        routine = fuse(hoist(routine) if is_loop else routine)
+        self.cost = cost_of(routine.step) + 1
+        self.flat = flat._replace(routine=_metered(routine) if is_loop else routine)
+        self.scratch_bytes = scratch_offsets(self.flat.routine, VECTOR_BYTES)[1]
+        self._kernel: Kernel | None = None
+
+    def kernel(self) -> Kernel:
+        """Hashing a routine takes longer than running a short one, so the cache is asked once."""
+        self._kernel = self._kernel or kernel_for(self.flat.routine)
+        return self._kernel
 
 
 class CpuLoop(LoopKernel):
+    _is_loop = True
+
     def __init__(self, parts: Parts) -> None:
-        # A compiled function runs the same graphs at every call.
         known, key = parts.call.attributes["body"].notes, parts.geometry()
         if key not in known:
-            known[key] = _optimise(parts)
-        if known[key] is None:
-            raise Unsuitable
-        flat, cost, self._scratch_bytes = known[key]
-        super().__init__(parts, flat)
-        self.most_steps = max(int(_LAUNCH / cost), 1)
-        self._routine: Routine = flat.routine
+            try:
+                known[key] = _Compiled(parts, is_loop=self._is_loop)
+            except Unsuitable as reason:
+                known[key] = str(reason)
+        if isinstance(known[key], str):
+            raise Unsuitable(known[key])
+        self._compiled: _Compiled = known[key]
+        super().__init__(parts, self._compiled.flat)
+        self.most_steps = max(int(_LAUNCH / self._compiled.cost), 1)
         self._scratch: Buffer | None = None
+
+    def start(self, first: int, last: int, stacks: Sequence[View]) -> View:
+        if self._may_run_here(stacks):
+            return View.of(self._take_steps(first, last, stacks), self.device)
+        return super().start(first, last, stacks)
 
     def attach(
         self, operation: Operation, first: int, last: int, stacks: Sequence[View], report: View
     ) -> None:
-        operation.function = partial(self._launch, first, last, stacks, report)
+        def function() -> None:
+            report.chunk.buffer = self._take_steps(first, last, stacks)
 
-    def _launch(self, first: int, last: int, stacks: Sequence[View], report: View) -> None:
+        operation.function = function
+
+    def _may_run_here(self, stacks: Sequence[View]) -> bool:
+        """Only the driver pushes work on these arrays, so what is free now stays free."""
+        if settings.serial or scheduler.recorder or scheduler.postponed:
+            return False
+        written = [*self.written, *stacks]
+        if any(x.chunk.held for x in self.parts.arrays) or (written and scheduler.held):
+            return False
+        with lock:
+            return all(
+                view.chunk.variable is None or view.chunk.variable.is_free(writing)
+                for views, writing in ((self.parts.arrays, False), (written, True))
+                for view in views
+            )
+
+    def _take_steps(self, first: int, last: int, stacks: Sequence[View]) -> Buffer:
+        kernel = self._compiled.kernel()
+        began = time.thread_time_ns()  # Not the clock, which would count the wait for the GIL.
+        report = self._launch(kernel, first, last, stacks)
+        taken = max(time.thread_time_ns() - began, 1)
+        steps = int(report[0]) - first
+        self.most_steps = max(min(steps * _LAUNCH // taken, 8 * self.most_steps), 1)
+        return report
+
+    def _launch(self, kernel: Kernel, first: int, last: int, stacks: Sequence[View]) -> Buffer:
         is_first = self._scratch is None
         if self._scratch is None:
-            self._kernel = kernel_for(self._routine)
-            self._scratch = pool_of(self.device).allocate((self._scratch_bytes,), np.dtype(np.int8))
-        status = np.empty(REPORT_SHAPE, REPORT.dtype)
-        buffers = [status, self._scratch, *map(View.buffer, self.parts.arrays)]
+            self._scratch = pool_of(self.device).allocate((self._compiled.scratch_bytes,), _BYTE)
+        report = np.empty(REPORT_SHAPE, REPORT.dtype)
+        buffers = [report, self._scratch, *map(View.buffer, self.parts.arrays)]
         buffers += map(View.buffer_to_overwrite, stacks)
         words = first, last, is_first, *(buffer.ctypes.data for buffer in buffers)
-        began = time.thread_time_ns()  # Not the clock, which would count the wait for the GIL.
-        self._kernel((ctypes.c_int64 * len(words))(*words))
-        taken = max(time.thread_time_ns() - began, 1)
-        steps = int(status[0]) - first
-        self.most_steps = max(min(steps * _LAUNCH // taken, 8 * self.most_steps), 1)
-        report.chunk.buffer = status
+        kernel((ctypes.c_int64 * len(words))(*words))
+        return report
 
 
-def _optimise(parts: Parts) -> _Optimised | None:
-    try:
-        flat = parts.flatten()
-    except Unsuitable:
-        return None
-    statements = list(walk(flat.routine.step))
-    if len(statements) > _MOST_STATEMENTS or not all(map(_is_supported, statements)):
-        return None
-    if any(_own_cost(statement) > _MOST_FOR_A_STATEMENT for statement in statements):
-        return None
-    routine = fuse(hoist(panels.arrange(flat.routine)))
-    if (cost := _cost(routine.step) + 1) > _MOST_FOR_A_STEP:
-        return None
-    routine = _metered(routine)
-    return _Optimised(
-        flat._replace(routine=routine), cost, scratch_offsets(routine, VECTOR_BYTES)[1]
-    )
+class CpuGroup(CpuLoop):
+    """Some nodes of a graph, as a loop of one step."""
+
+    _is_loop = False
+
+    def __init__(self, call: Call, inputs: Sequence[View]) -> None:
+        super().__init__(Parts(call, (), (), inputs))
+
+    def compute(self, fail: Callable[[Failure, int | None], None]) -> list[View]:
+        """Start the group and return its outputs. `fail` stops whatever is younger than an age."""
+        attributes = self.parts.call.attributes
+        results = list(map(View.new, attributes["interface"].results))
+
+        def function(age: int | None = None) -> None:
+            outcome = self.outcome(self._launch(self._compiled.kernel(), 0, 1, results))
+            if isinstance(outcome, Failure):
+                fail(outcome, age)
+
+        if self._may_run_here(()):
+            function()
+        else:
+            names = (x.call.op.name for x in attributes["body"].nodes if not is_view(x))
+            operation = self.operation(f"native({', '.join(names)})", results)
+            operation.function = partial(function, operation.age)
+            scheduler.release_held()
+            scheduler.push(charge(operation, (), results))
+        return results + self.written
 
 
 def _metered(routine: Routine) -> Routine:
@@ -124,7 +172,7 @@ def _metered(routine: Routine) -> Routine:
     spent = temporaries.add((), INTEGER)
 
     def charged(arm: Block) -> Block:
-        cost = int(_cost(arm, with_branches=False))
+        cost = int(cost_of(arm, with_branches=False))
         return (Map(spent, call(np.add, spent, cost)), *arm) if cost > _MOST_UNMETERED else arm
 
     def rewrite(block: Block) -> Block:
@@ -144,45 +192,3 @@ def _metered(routine: Routine) -> Routine:
     return Routine(
         routine.arguments, tuple(temporaries.sizes), (*routine.prologue, reset), (pause, *step)
     )
-
-
-def _calls(statement: Statement) -> list[Apply]:
-    expression = expression_of(statement)
-    return [term for term in terms(expression) if isinstance(term, Apply)] if expression else []
-
-
-def _is_supported(statement: Statement) -> bool:
-    match statement:
-        case Map(target, value) if not converts(value.dtype, target.dtype):
-            return False
-        case Product(target) if target.dtype.kind == "b":
-            return False
-        case Fold(target, source, op) if op not in (reductions.ARGMAX, reductions.ARGMIN):
-            adds_truths = target.dtype.kind == "b" and op in (reductions.SUM, reductions.PROD)
-            return converts(source.dtype, target.dtype) and not adds_truths
-    return DTYPES.issuperset(place.dtype for place in sources(statement)) and all(
-        computes(lanes_in_loop(op)[1], [x.dtype for x in operands], computed, dtype)
-        for op, operands, computed, dtype in _calls(statement)
-    )
-
-
-def _own_cost(statement: Statement) -> float:
-    match statement:
-        case Product(target, left):
-            return target.size * left.shape[2] * target.dtype.itemsize * _PER_MULTIPLIED_BYTE
-        case Fold(_, source):
-            return source.size * _PER_FOLDED
-    each = sum(_PER_LANE_CALL if call.op in BY_LANE else _PER_TERM for call in _calls(statement))
-    return (each + _PER_TERM) * (statement.target.size if isinstance(statement, Map) else 1)
-
-
-def _cost(block: Block, *, with_branches: bool = True) -> float:
-    total = 0.0
-    for statement in block:
-        if isinstance(statement, Branch) and not with_branches:
-            continue
-        blocks = getattr(statement, "blocks", ())
-        inner = max((_cost(x, with_branches=with_branches) for x in blocks), default=0)
-        times = statement.times if isinstance(statement, Repeat) else 1
-        total += times * (_own_cost(statement) + inner)
-    return total

@@ -20,6 +20,7 @@ from ndflow.ops import dispatch
 from ndflow.ops.control.kernels import COMPILED
 from ndflow.ops.families import custom
 from ndflow.ops.gpu.transfers import TRANSFER
+from ndflow.ops.graph import PlannedOp
 from ndflow.ops.graphs import catalog
 from ndflow.ops.registry import Op, ViewOp, WriteOp
 from ndflow.ops.sparse.kernels import COMBINE_INTO
@@ -67,6 +68,7 @@ def test_the_catalog_has_every_op_that_a_graph_may_hold():
             x for x in vars(importlib.import_module(module.name)).values() if isinstance(x, Op)
         }
     only_at_run_time = {COMPILED, COMBINE_INTO, TRANSFER}
+    only_at_run_time |= {op for op in found if isinstance(op, PlannedOp)}
     assert sorted(op.name for op in found - only_at_run_time - set(catalog.NAMES)) == []
     assert all(catalog.built_in(name, op.num_outputs) is op for op, name in catalog.NAMES.items())
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from ndflow.ops.control import kernels
+from ndflow.ops.control import loop
 from tests.helpers import DEADLINE, assert_cancelled, assert_same, notes, plain, until
 
 
@@ -13,7 +13,7 @@ from tests.helpers import DEADLINE, assert_cancelled, assert_same, notes, plain,
 )
 def device(request, monkeypatch):
     """Run the test on each kind of device, where even a short loop becomes a kernel."""
-    monkeypatch.setattr(kernels, "_OPS_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(loop, "_OPS_WORTH_A_KERNEL", 0)
     if request.param != "cpu":
         request.getfixturevalue(request.param)
     with nd.cpu() if request.param == "cpu" else nd.gpu() as device:

@@ -7,19 +7,15 @@ import numpy as np
 import pytest
 
 import ndflow as nd
-from ndflow.ops.control import kernels
+from ndflow.ops.control import loop
 from ndflow.ops.native.loops import CpuLoop
-from tests.helpers import assert_same, fail, plain
-
-
-def has_kernel(trace):
-    return any(event.name.endswith("(steps)") for event in trace._events)
+from tests.helpers import assert_same, fail, has_kernel, plain
 
 
 @pytest.fixture
 def natively(monkeypatch):
     """Give a function that calls `function(nd, *arrays)` as the one step of a kernel."""
-    monkeypatch.setattr(kernels, "_OPS_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(loop, "_OPS_WORTH_A_KERNEL", 0)
 
     def run(function, *hosts):
         arrays = list(map(nd.array, hosts))

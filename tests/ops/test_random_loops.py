@@ -3,11 +3,15 @@
 import random
 import textwrap
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import ndflow as nd
+from ndflow.ops.control import loop
+from ndflow.ops.native.loops import CpuLoop
 from tests.helpers import DEADLINE, plain
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "i8", "u8", "f4", "f4", "f8", "f8", "f8"]
@@ -41,7 +45,7 @@ class Author:
         self.extents = self.random.choices(EXTENTS, k=2) + [0] * (seed % 7 == 0)
         self.dtypes = self.random.choices(DTYPES, k=2)
         self.hosts = {name: self.array() for name in ("a", "b", "p", "q")}
-        self.hosts["data"] = self.array(self.random.choice([1, 2, 3, 5]))
+        self.hosts["data"] = self.array(self.random.choice([1, 2, 3, 5, 9]))
         self.count = 0
 
     def array(self, *leading):
@@ -133,14 +137,20 @@ class Author:
         return f"def run(xp, flow, a, b, p, q, data):\n{textwrap.indent(step, '    ')}"
 
 
-def outcome(source, hosts, *, native):
+def outcome(source, hosts, seed, *, native):
     """Return what each result and closure holds or raises, and whether a kernel ran."""
     nd.configure(native=native)
     names, arrays, found = {}, list(map(nd.array, hosts)), []
     exec(source, names)
-    with nd.tracing() as trace:
+
+    def run():
+        return names["run"](nd, nd, *arrays)
+
+    # A compiled function has its foreach in a group. Untraced, the driver itself launches kernels.
+    spy = mock.patch.object(CpuLoop, "_launch", autospec=True, side_effect=CpuLoop._launch)
+    with nd.tracing() if seed % 3 else nullcontext(), spy as launch:
         try:
-            outputs, states = nd.compile(lambda: names["run"](nd, nd, *arrays))()
+            outputs, states = nd.compile(run)() if seed % 2 else run()
         except (ArithmeticError, IndexError, TypeError, ValueError) as refusal:
             return [repr(refusal)], False
         for array in *outputs, *states, *arrays:
@@ -149,15 +159,15 @@ def outcome(source, hosts, *, native):
                 found.append(array.asnumpy())
             except (ArithmeticError, IndexError, ValueError) as error:
                 found.append(repr(error))
-    return found, any(event.name.endswith("(steps)") for event in trace._events)
+    return found, launch.called
 
 
 def check(seed):
     author = Author(seed)
     with warnings.catch_warnings(action="ignore"):
         source = author.program()
-    expected, _ = outcome(source, author.hosts.values(), native=False)
-    found, is_native = outcome(source, author.hosts.values(), native=True)
+    expected, _ = outcome(source, author.hosts.values(), seed, native=False)
+    found, is_native = outcome(source, author.hosts.values(), seed, native=True)
     for left, right in zip(found, expected, strict=True):
         message = f"seed {seed}:\n{source}"
         if isinstance(right, np.ndarray) and right.dtype.kind == "f" and not isinstance(left, str):
@@ -168,5 +178,6 @@ def check(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
-def test_a_kernel_gives_what_a_replay_does(first):
+def test_a_kernel_gives_what_a_replay_does(first, monkeypatch):
+    monkeypatch.setattr(loop, "_OPS_WORTH_A_KERNEL", 0)
     assert sum(map(check, range(first, first + 10))) >= 3

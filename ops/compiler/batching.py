@@ -1,0 +1,304 @@
+"""Taking matrix products out of a `foreach`, to compute those of many steps as one.
+
+Three kinds leave the loop:
+- a slice of the data times fixed weights, which becomes more data;
+- a value times fixed weights that is only a step output, whose factor is stacked instead;
+- a product that is only added to an outside array, as is the gradient of weights. Both its factors
+  are stacked, and one product then sums over the steps too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from ndflow.ops.compiler.effects import Effects
+from ndflow.ops.compiler.invariants import steady_nodes
+from ndflow.ops.compiler.simplification import simplified, without_dead_code
+from ndflow.ops.families.elementwise import COPY, UFUNCS
+from ndflow.ops.families.indexing import ASSIGN
+from ndflow.ops.families.products import MATMUL
+from ndflow.ops.families.views import RESHAPE, STRIDED, TRANSPOSE
+from ndflow.ops.graph import UPDATE, Graph, GraphBuilder, Node
+from ndflow.ops.registry import Call, Op
+from ndflow.ops.shapes import size_of
+from ndflow.ops.values import Type
+
+# What the products of a block of steps read and write should still be in the processor's cache.
+_BLOCK_BYTES = 2 << 20
+_LEAST_STEPS = 4
+
+
+class _Weighted(NamedTuple):
+    """A product, of which one factor is fixed."""
+
+    node: Node
+    varying: int
+    weights: int
+
+
+class _Summand(NamedTuple):
+    """`total += left.T @ right`, with the nodes that compute, add and store it."""
+
+    left: int
+    right: int
+    nodes: tuple[Node, Node, Node]
+
+
+def batching_of(call: Call, length: int, memories: Sequence[object]) -> Batching | None:
+    """Return how to batch a `foreach`, given what its data and its closures are views of."""
+    attributes, body = call.attributes, simplified(call.attributes["body"])
+    written = (memories[attributes["data_count"] + i] for i in attributes["interface"].written)
+    is_shared = any(memories.count(memory) > 1 for memory in written)
+    # A block's steps would count from zero, and so repeat their draws.
+    if length < _LEAST_STEPS or is_shared or body.keys or attributes["joined"]:
+        return None
+    if Batching not in body.notes:
+        is_candidate = body.is_static and any(node.call.op is MATMUL for node in body.nodes)
+        body.notes[Batching] = Batching(call, body) if is_candidate else None
+    batching: Batching | None = body.notes[Batching]
+    return batching if batching and batching.block >= _LEAST_STEPS else None
+
+
+class Batching:
+    """Both its graphs start from the body's slots, so a node can move between them as it is."""
+
+    def __init__(self, call: Call, body: Graph) -> None:
+        interface, count = call.attributes["interface"], call.attributes["data_count"]
+        self._call, self._body, self._effects = call, body, Effects(body)
+        self._slices, self._states = body.inputs[:count], body.inputs[count : interface.operands]
+        self._closures = body.inputs[interface.operands :]
+        self._stacked = body.outputs[: len(interface.results) - len(self._states)]
+        written = (self._closures[position] for position in interface.written)
+        self._finals = dict(zip(written, body.outputs[len(interface.results) :], strict=True))
+        self._readers = {slot: node for node in body.nodes for slot in node.inputs}
+        self._reads = Counter(slot for node in body.nodes for slot in node.inputs)
+
+        fixed = [slot for slot in self._closures if slot not in self._finals]
+        self._steady = steady_nodes(body, fixed)
+        self._before: list[_Weighted] = []
+        self._after: list[_Weighted] = []
+        self._find_weighted({*fixed, *(slot for node in self._steady for slot in node.outputs)})
+        self._sums = {slot: found for slot in self._finals if (found := self._summands(slot))}
+        self._build_step()
+        self.products = [product.node for product in (*self._before, *self._after)]
+        self.products += (x.nodes[0] for summands in self._sums.values() for x in summands)
+        moved = [product.node.outputs[0] for product in (*self._before, *self._after)]
+        moved += (slot for factors in self._factors.values() for slot in factors)
+        step_bytes = sum(_bytes_of(self._step.types[slot]) for slot in set(moved))
+        self.block = _BLOCK_BYTES // step_bytes if step_bytes else 0  # in steps
+
+    # Finding the products.
+
+    def _find_weighted(self, steady: set[int]) -> None:
+        known = set(self._slices)
+        for node in self._body.nodes:
+            if node.call.op is not MATMUL or not (product := self._weighted(node, steady)):
+                continue
+            (result,) = node.outputs
+            if product.varying in known and not self._effects.must_be_own(result):
+                self._before.append(product)
+                known.add(result)
+            elif self._stacked.count(result) == self._body.outputs.count(result) == 1:
+                self._after += [product] * (not self._reads[result])
+
+    def _weighted(self, node: Node, steady: set[int]) -> _Weighted | None:
+        left, right = node.inputs
+        if not all(size_of(self._shape(slot)) for slot in node.inputs):
+            return None
+        if right in steady and left not in steady and len(self._shape(right)) == 2:
+            return _Weighted(node, left, right)
+        is_on_vector = (len(self._shape(left)), len(self._shape(right))) == (2, 1)
+        if left in steady and right not in steady and is_on_vector:
+            return _Weighted(node, right, left)
+        return None
+
+    def _summands(self, total: int) -> list[_Summand]:
+        """Return the products that a step adds to a closure, if it uses that for nothing else."""
+        found, final, outputs = [], self._finals[total], self._body.outputs
+        while total != final:
+            update = self._readers.get(total)
+            if self._reads[total] != 2 or not update or not _replaces_all(update):
+                return []
+            addition = self._private_maker(update.inputs[1])
+            if not addition or addition.call.op is not UFUNCS[np.add]:
+                return []
+            product = self._private_maker(addition.inputs[1])
+            if addition.inputs[0] != total or not product or not self._is_thin(product, total):
+                return []
+            left, right = product.inputs
+            found.append(_Summand(left, right, (product, addition, update)))
+            (total,) = update.outputs
+        return [] if self._reads[final] or outputs.count(final) > 1 else found
+
+    def _private_maker(self, slot: int) -> Node | None:
+        is_private = self._reads[slot] == 1 and slot not in self._body.outputs
+        return self._body.makers.get(slot) if is_private else None
+
+    def _is_thin(self, product: Node, total: int) -> bool:
+        """Tell whether a node is a matrix product, or an outer one, larger than its factors."""
+        types, shape = self._body.types, self._shape(total)
+        if product.call.op not in (MATMUL, UFUNCS[np.multiply]) or len(shape) != 2:
+            return False
+        if any(types[slot][1:] != types[total][1:] for slot in (*product.inputs, *product.outputs)):
+            return False
+        (rows, columns), (left, right) = shape, map(self._shape, product.inputs)
+        if product.call.op is MATMUL:
+            fits = len(left) == len(right) == 2 and (left[0], right[1]) == shape
+            return fits and 0 < left[1] < min(rows, columns)
+        return min(shape) > 1 and left == (rows, 1) and right in ((columns,), (1, columns))
+
+    def _shape(self, slot: int) -> Any:
+        return self._body.types[slot].shape
+
+    # The loop that remains.
+
+    def _build_step(self) -> None:
+        builder = GraphBuilder(self._body.types)
+        summands = {x.nodes[0].outputs: x for found in self._sums.values() for x in found}
+        after = {product.node.outputs: product for product in self._after}
+        gone = {product.node.outputs for product in self._before}
+        gone |= {node.outputs for summand in summands.values() for node in summand.nodes}
+        # For each product's result, the slots whose stacks it is computed from.
+        self._factors: dict[int, tuple[int, ...]] = {}
+        for node in self._body.nodes:
+            if node.outputs in after:
+                factors: tuple[int, ...] = (after[node.outputs].varying,)
+            elif node.outputs in summands:
+                left, right, _ = summands[node.outputs]
+                factors = self._transposed(builder, node, left), right
+            else:
+                if node.outputs not in gone:
+                    builder.keep(node)
+                continue
+            self._factors[node.outputs[0]] = tuple(self._lasting(builder, node, x) for x in factors)
+
+        data = (*self._slices, *(product.node.outputs[0] for product in self._before))
+        needed = [slot for slot in self._stacked if (slot,) not in after]
+        needed += (
+            slot for factors in self._factors.values() for slot in factors if slot not in data
+        )
+        self._emitted = tuple(dict.fromkeys(needed))
+        self._written = [slot for slot in self._finals if slot not in self._sums]
+        states = self._body.outputs[len(self._stacked) :][: len(self._states)]
+        outputs = (*self._emitted, *states, *(self._finals[slot] for slot in self._written))
+        step = without_dead_code(builder.build((*data, *self._states, *self._closures), outputs))
+        used = {*outputs, *self._written, *(slot for node in step.nodes for slot in node.inputs)}
+        self._data = [slot for slot in data if slot in used] or [data[0]]
+        self._used = [slot for slot in self._closures if slot in used]
+        self._step = attrs.evolve(step, inputs=(*self._data, *self._states, *self._used))
+
+    def _transposed(self, builder: GraphBuilder, product: Node, left: int) -> int:
+        if self._shape(left)[1] == 1:  # A column is stacked just as a row is.
+            return left
+        if (maker := self._body.makers.get(left)) and maker.call.op is STRIDED:
+            window, (source,) = maker.call.attributes["window"].transpose((1, 0)), maker.inputs
+            if window.is_contiguous() and window.shape == self._shape(source):
+                return source
+        return _add(builder, product, TRANSPOSE, left, axes=(1, 0))
+
+    def _lasting(self, builder: GraphBuilder, product: Node, slot: int) -> int:
+        """Return a slot that still has this one's present contents at the end of the step."""
+        is_body_slot = slot < len(self._body.types)
+        source = slot if is_body_slot else product.inputs[0]
+        is_overwritten = self._effects.is_overwritten(source)
+        return _add(builder, product, COPY, slot) if is_overwritten else slot
+
+    # The graph around it.
+
+    @functools.lru_cache(maxsize=16)  # noqa: B019
+    def graph(self, steps: int) -> Graph:
+        """Return a graph that takes so many steps, with the inputs and outputs of the `foreach`."""
+        builder = GraphBuilder(self._step.types)
+        stacks = {slot: builder.add_slot(self._stack_type(slot, steps)) for slot in self._slices}
+        inputs = (*stacks.values(), *self._states, *self._closures)
+        for node in self._steady:
+            builder.keep(node)
+        for node, varying, weights in self._before:
+            stacks[node.outputs[0]] = _weigh(builder, node, stacks[varying], weights)
+        finals, states = self._add_loop(builder, stacks, steps)
+        for node, _, weights in self._after:
+            (factor,) = self._factors[node.outputs[0]]
+            stacks[node.outputs[0]] = _weigh(builder, node, stacks[factor], weights)
+        for total, summands in self._sums.items():
+            for _, _, (product, addition, update) in summands:
+                factors = zip(self._factors[product.outputs[0]], self._shape(total), strict=True)
+                left, right = (
+                    _add(builder, product, RESHAPE, stacks[slot], shape=(-1, extent))
+                    for slot, extent in factors
+                )
+                left = _add(builder, product, TRANSPOSE, left, axes=(1, 0))
+                builder.keep(
+                    Node(Call(MATMUL, {}, product.call.site), (left, right), product.outputs)
+                )
+                builder.keep(addition)
+                builder.keep(update)
+        outputs: list[int] = []
+        for slot in map(stacks.__getitem__, self._stacked):
+            outputs.append(_add(builder, self.products[0], COPY, slot) if slot in outputs else slot)
+        return without_dead_code(builder.build(inputs, (*outputs, *states, *finals.values())))
+
+    def _add_loop(
+        self, builder: GraphBuilder, stacks: dict[int, int], steps: int
+    ) -> tuple[dict[int, int], tuple[int, ...]]:
+        """Add to `stacks`, and return the written closures' last versions and the last states."""
+        attributes, count = self._call.attributes, len(self._stacked)
+        interface, split = attributes["interface"], len(self._emitted)
+        results = (*(self._stack_type(x, steps) for x in self._emitted), *interface.results[count:])
+        changes = {
+            "body": self._step,
+            "data_count": len(self._data),
+            "names": (*["a step output"] * split, *attributes["names"][count:]),
+            "interface": attrs.evolve(
+                interface,
+                operands=len(self._data) + len(self._states),
+                results=results,
+                written=tuple(map(self._used.index, self._written)),
+            ),
+        }
+        outputs = builder.add_node(
+            self._call._replace(attributes=attributes | changes),
+            (*(stacks[slot] for slot in self._data), *self._states, *self._used),
+            (*results, *(builder.types[slot] for slot in self._written)),
+        )
+        stacks.update(zip(self._emitted, outputs, strict=False))
+        finals = self._finals | dict(zip(self._written, outputs[len(results) :], strict=True))
+        return finals, outputs[split : len(results)]
+
+    def _stack_type(self, slot: int, steps: int) -> Type:
+        type = self._step.types[slot]
+        return type._replace(shape=(steps, *(type.shape or ())))
+
+
+def _replaces_all(node: Node) -> bool:
+    attributes = node.call.attributes
+    return node.call.op is UPDATE and not attributes["steps"] and attributes["write"].op is ASSIGN
+
+
+def _bytes_of(type: Type) -> int:
+    return (size_of(type.shape) or 0) * type.dtype.itemsize
+
+
+def _weigh(builder: GraphBuilder, product: Node, stack: int, weights: int) -> int:
+    """Add the product of every step's factor with the weights."""
+    shape: Any = builder.types[stack].shape
+    if weights == product.inputs[0]:
+        weights = _add(builder, product, TRANSPOSE, weights, axes=(1, 0))
+    rows = _add(builder, product, RESHAPE, stack, shape=(-1, shape[-1]))
+    result = _add(builder, product, MATMUL, rows, weights)
+    return _add(builder, product, RESHAPE, result, shape=(*shape[:-1], -1))
+
+
+def _add(builder: GraphBuilder, product: Node, op: Op, *inputs: int, **attributes: Any) -> int:
+    """Add a call, at the user's line of the product that it serves."""
+    call, types = Call(op, attributes, product.call.site), [builder.types[x] for x in inputs]
+    (shape,), (dtype,) = (
+        call.shapes([x.shape for x in types]),
+        call.dtypes([x.dtype for x in types]),
+    )
+    return builder.add_node(call, inputs, [Type(shape, dtype, types[0].device)])[0]
