@@ -132,6 +132,8 @@ _define(np.rint, CONSTANT, lambda x: x.call("rint"), "f")
 _define(np.exp, partials(lambda g, y: g * y), transcendental.exp, "f")
 _define(np.log, partials(lambda g, a: g / a), transcendental.log, "f", domain=POSITIVE)
 _define(np.tanh, partials(lambda g, y: g * (1 - y * y)), transcendental.tanh, "f")
+_define(np.sin, partials(lambda g, a: g * nd.cos(a)), transcendental.sin, "f")
+_define(np.cos, partials(lambda g, a: -g * nd.sin(a)), transcendental.cos, "f")
 _define(
     np.maximum,
     broadcasting(_if_greater, lambda g, a, b: _if_greater(g, b, a)),
@@ -177,7 +179,6 @@ _define(
 _define(np.arctanh, partials(lambda g, a: g / ((1 - a) * (1 + a))), domain=(-0.9, 0.9))
 _define(np.conjugate, IDENTITY)
 _define(np.copysign, broadcasting(lambda g, y, a: g * nd.sign(a) * nd.sign(y), None))
-_define(np.cos, partials(lambda g, a: -g * nd.sin(a)))
 _define(np.cosh, partials(lambda g, a: g * nd.sinh(a)))
 _define(np.exp2, partials(lambda g, y: g * y * math.log(2)))
 _define(np.expm1, partials(lambda g, a: g * nd.exp(a)))  # y + 1 would round to 0.
@@ -203,7 +204,6 @@ _define(np.remainder, broadcasting(lambda g: g, lambda g, a, b: -g * nd.floor_di
 _define(np.right_shift, CONSTANT)
 _define(np.sign, CONSTANT)
 _define(np.signbit, CONSTANT)
-_define(np.sin, partials(lambda g, a: g * nd.cos(a)))
 _define(np.sinh, partials(lambda g, a: g * nd.cosh(a)))
 _define(np.tan, partials(lambda g, y: g * (1 + y * y)), domain=(-1, 1))
 

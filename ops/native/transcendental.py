@@ -1,7 +1,7 @@
-"""Vector `exp`, `log` and `tanh` for float32 and float64, within 3 ulp and without branches.
+"""Vector `exp`, `log`, `tanh`, `sin` and `cos` for float32 and float64, within 3 ulp.
 
-Each reduces its argument with the float's exponent field, and sums a Taylor series that is cut
-where the next term is far below one ulp.
+Each reduces its argument to a short range, and sums a Taylor series that is cut where the next
+term is far below one ulp.
 """
 
 from __future__ import annotations
@@ -24,18 +24,27 @@ class _Format(NamedTuple):
     bias: int
     exp_degree: int
     log_terms: int
+    wave_terms: int
     exp_limit: float  # Beyond this, exp has overflowed, or has underflowed to zero.
     tanh_limit: float  # Beyond this, tanh rounds to 1.
 
 
 _FORMATS = {
-    4: _Format(np.dtype(np.int32), 23, 127, 7, 4, 105.0, 10.0),
-    8: _Format(np.dtype(np.int64), 52, 1023, 13, 10, 750.0, 20.0),
+    4: _Format(np.dtype(np.int32), 23, 127, 7, 4, 5, 105.0, 10.0),
+    8: _Format(np.dtype(np.int64), 52, 1023, 13, 10, 8, 750.0, 20.0),
 }
 
 # ln 2 in two parts. The first has 9 bits, so its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
+# A quarter turn in four parts. The first three have 33 bits, so their products with the number of
+# quarter turns are exact, up to the limit.
+_QUARTER = [
+    float.fromhex(part)
+    for part in ("0x1.921fb544p0", "0x1.0b4611a6p-34", "0x1.3198a2ep-69", "0x1.b839a252049c1p-104")
+]
+_WAVE_LIMIT = 2.0**20
+_DOUBLE = np.dtype(np.float64)
 
 
 def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
@@ -112,3 +121,55 @@ def log(x: Lanes) -> Lanes:
     result = k.multiply_add(_LN2_HIGH, f + correction)
     special = x.compare("==", 0).select(-math.inf, x.compare("<", 0).select(math.nan, x))
     return (x.compare(">", 0) & x.compare("<", math.inf)).select(result, special)
+
+
+def sin(x: Lanes) -> Lanes:
+    result = _wave(abs(x), 0) * x.constant(1).call("copysign", x)
+    return _with_far_lanes(result, "sin", x)
+
+
+def cos(x: Lanes) -> Lanes:
+    return _with_far_lanes(_wave(abs(x), 1), "cos", x)
+
+
+def _wave(x: Lanes, quarters_ahead: int) -> Lanes:
+    form = _FORMATS[x.dtype.itemsize]
+    quarters, r = _split_angle(x)
+    quarters, square = quarters.astype(form.integer) + quarters_ahead, r * r
+    powers = range(1, form.wave_terms + 1)
+    odd = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in powers])
+    even = _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k) for k in powers)])
+    result = (quarters & 1).compare("!=", 0).select(even, (r * square).multiply_add(odd, r))
+    return (quarters & 2).compare("!=", 0).select(-result, result)
+
+
+def _split_angle(x: Lanes) -> tuple[Lanes, Lanes]:
+    """Return an integer whose low bits count the nearest quarter turns, and the rest of `x`."""
+    form, rest = _FORMATS[_DOUBLE.itemsize], x.astype(_DOUBLE)
+    shifted = rest.multiply_add(2 / math.pi, _rounder(form))
+    n = shifted - _rounder(form)
+    rest = n.multiply_add(-_QUARTER[0], rest)
+    if x.dtype != _DOUBLE:
+        rest = n.multiply_add(-sum(_QUARTER[1:]), rest)
+        return shifted.reinterpret(form.integer), rest.astype(x.dtype)
+    error = rest.constant(0)
+    for part in _QUARTER[1:]:
+        before, product = rest, n * part
+        rest = before - product
+        error = error + ((before - rest) - product)
+    return shifted.reinterpret(form.integer), rest + error
+
+
+def _with_far_lanes(result: Lanes, name: str, x: Lanes) -> Lanes:
+    """Replace the lanes beyond the limit by the C library's values, which are slow and rare."""
+    from llvmlite import ir
+
+    builder, is_far = x.builder, abs(x).compare(">", _WAVE_LIMIT)
+    bits = builder.bitcast(is_far.value, ir.IntType(x.value.type.count))
+    before = builder.block
+    with builder.if_then(builder.icmp_unsigned("!=", bits, bits.type(0)), likely=False):
+        mended, mending = is_far.select(x.call(name), result), builder.block
+    merged = builder.phi(x.value.type)
+    merged.add_incoming(result.value, before)
+    merged.add_incoming(mended.value, mending)
+    return type(x)(builder, merged, x.dtype)

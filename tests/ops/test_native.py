@@ -12,7 +12,7 @@ from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.native import cache, kernel
 from tests.helpers import DEADLINE, LARGE, assert_same
 
-APPROXIMATE = ["exp", "log", "tanh"]
+APPROXIMATE = ["exp", "log", "tanh", "sin", "cos"]
 EXACT = [ufunc for ufunc, op in UFUNCS.items() if op.lanes and op.name not in APPROXIMATE]
 
 
@@ -97,6 +97,8 @@ def whole_range(dtype, count):
     parts += [generator.uniform(-width, width, count) for width in (0.6, 3, 20, edges[0])]
     parts += [centre + generator.uniform(-1, 1, count // 4) for centre in (1, *edges)]
     parts += [generator.uniform(0, 1, count // 4) * float(info.tiny)]
+    # Next to a whole number of quarter turns, most bits of an angle cancel.
+    parts += [generator.integers(2**20, size=count // 4) * (np.pi / 2)]
     values = np.concatenate([part.astype(dtype) for part in parts])
     return values[np.isfinite(values)]
 
@@ -116,7 +118,7 @@ def test_float32_is_within_3_ulp(name, any_processor):
 @pytest.mark.parametrize("name", APPROXIMATE)
 def test_float64_is_within_3_ulp(name, any_processor):
     x = whole_range("f8", 3000)
-    x = x[x > 0] if name == "log" else x[abs(x) < 1e4]
+    x = x[x > 0] if name == "log" else x if name in ("sin", "cos") else x[abs(x) < 1e4]
     results = getattr(nd, name)(nd.array(np.resize(x, LARGE))).asnumpy()
     with mpmath.workprec(100):
         for argument, actual in zip(x.tolist(), results.tolist(), strict=False):
@@ -151,6 +153,8 @@ def test_special_values(dtype, any_processor):
             (1, 0.0),
         ],
         "tanh": [(nan, nan), (inf, 1), (-huge, -1), (0.0, 0.0), (-0.0, -0.0), (-tiny, -tiny)],
+        "sin": [(nan, nan), (inf, nan), (-inf, nan), (0.0, 0.0), (-0.0, -0.0), (-tiny, -tiny)],
+        "cos": [(nan, nan), (inf, nan), (-inf, nan), (0.0, 1), (-0.0, 1), (-tiny, 1)],
     }
     for name, pairs in cases.items():
         x, expected = (np.resize(column, LARGE) for column in np.array(pairs, dtype).T)
