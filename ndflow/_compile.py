@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
@@ -110,6 +111,7 @@ class Compiled:
         self._fn = fn
         # For each key, the entries by whether a recording is on.
         self._entries: Any = functools.lru_cache(_MOST_SIGNATURES)(lambda key: {})
+        self._latest: Callable[[], CapturedFunction | None] = lambda: None
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if dispatch.is_capturing():  # It becomes part of the function around it.
@@ -117,6 +119,7 @@ class Compiled:
         arguments = _Arguments(positional, named)
         if capture.current(arguments.values) is None:
             function, model, _ = self._entry(arguments)
+            self._latest = weakref.ref(function)
             if function.suits(views := dispatch.as_views(arguments.values)):
                 computed = iter(function(views))
                 items = [
@@ -142,6 +145,22 @@ class Compiled:
         inputs = [path for path, item in items.items() if _is_input(item)]
         gradients = [f"{inputs[position]}.grad" for position in arguments.attached]
         return Graph._of(self._entry(arguments).function.program(inputs, gradients))
+
+    def explain(self, /, *positional: Any, **named: Any) -> str:
+        """Say how a call will run: what is native or fused, and why the rest is not.
+
+        It runs nothing. Given no arguments, it tells of the latest call, if there has been one.
+        """
+        capture.refuse("compiled.explain", "call it outside")
+        latest = None if positional or named else self._latest()
+        if not (latest or positional or named):
+            try:
+                inspect.signature(self._fn).bind()
+            except TypeError:
+                raise TypeError(
+                    "compiled.explain: pass arguments, or call the function first"
+                ) from None
+        return (latest or self._entry(_Arguments(positional, named)).function).explain()
 
     def _entry(self, arguments: _Arguments) -> _Entry:
         key, is_taped = arguments.key(), capture.taping.get() is not None

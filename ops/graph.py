@@ -52,6 +52,11 @@ class Node(NamedTuple):
     outputs: tuple[int, ...]
 
     @property
+    def name(self) -> str:
+        call: Call = self.call.attributes["write"] if self.call.op is UPDATE else self.call
+        return call.op.name
+
+    @property
     def subgraphs(self) -> list[Graph]:
         """The functions of a control-flow op."""
         items = self.call.attributes.values()

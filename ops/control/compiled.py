@@ -8,6 +8,7 @@ import attrs
 
 from ndflow.engine._site import Site, user_site
 from ndflow.ops import capture, dispatch, keys
+from ndflow.ops.compiler.explanation import explain
 from ndflow.ops.compiler.invariants import with_constants
 from ndflow.ops.compiler.simplification import simplified
 from ndflow.ops.control.binding import Binding, Function, Signature, record
@@ -15,7 +16,7 @@ from ndflow.ops.control.driver import Driver
 from ndflow.ops.control.kernels import COMPILED
 from ndflow.ops.evaluation import evaluate, redrawn
 from ndflow.ops.graph import Interface, Program
-from ndflow.ops.registry import Call
+from ndflow.ops.registry import Attributes, Call
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.ops.view import TrackedChunk, View
 from ndflow.storage.device import Device
@@ -45,12 +46,15 @@ class CapturedFunction:
         interface = Interface(0, tuple(x.type for x in recording.results), written)
         closed = zip(self._graph.inputs[len(parameters) :], self._closures, strict=True)
         numbers = {slot: x for slot, x in closed if type(x) is View and x.chunk.number is not None}
-        self.optimised = with_constants(simplified(self._graph), numbers)
-        self._attributes = {
+        optimised = with_constants(simplified(self._graph), numbers)
+        self._attributes: Attributes = {
             "body": self._graph,
-            "optimised": self.optimised,
+            "optimised": optimised,
             "interface": interface,
         }
+
+    def explain(self) -> str:
+        return explain(self._graph, self._attributes["optimised"])
 
     def program(self, names: Sequence[str], optional: Sequence[str]) -> Program:
         """The `optional` parameters follow the others, and are left out unless they are used."""

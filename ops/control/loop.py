@@ -36,6 +36,10 @@ def steps_worth_compiling(driver: Driver) -> int:
     return max(_OPS_WORTH_A_KERNEL // ops, _OPS_WORTH_A_KERNEL * ops // _OPS_IN_A_SMALL_BODY**2)
 
 
+def kernel_of(parts: Parts) -> LoopKernel:
+    return GpuLoop(parts) if isinstance(parts.arrays[0].device, Gpu) else CpuLoop(parts)
+
+
 def run(driver: Driver, graph: Graph, inputs: Sequence[View], path: Path) -> Steps[list[View]]:
     """Replay a graph, with its small ops in native groups if it runs often enough."""
     return driver.replay(
@@ -127,8 +131,7 @@ class Loop:
             check_static(driver.call, [view.type for view in data])
             if self.steps:  # What a step has returned may share its memory.
                 self.variables = list(map(driver.copy, self.variables))
-            parts = Parts(driver.call, data, self.variables, self._closures)
-            return GpuLoop(parts) if isinstance(driver.device, Gpu) else CpuLoop(parts)
+            return kernel_of(Parts(driver.call, data, self.variables, self._closures))
         except Unsuitable as reason:
             driver.note(f"replayed: {reason}")
             return None

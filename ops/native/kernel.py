@@ -40,6 +40,14 @@ def _new_machine() -> Any:
     return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
 
 
+def _promote_locals(module: Any, machine: Any) -> None:
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(
+        module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    )
+
+
 def _compile(program: Program | Routine) -> bytes:
     """Return an object file. The IR is vectorised already, so only the code generator runs."""
     # It has a context of its own, because a context never frees its constants.
@@ -47,7 +55,10 @@ def _compile(program: Program | Routine) -> bytes:
         binding.create_context() as context,
         binding.parse_assembly(_lower(program), context) as module,
     ):
-        return bytes(_new_machine().emit_object(module))
+        machine = _new_machine()
+        if isinstance(program, Routine):
+            _promote_locals(module, machine)
+        return bytes(machine.emit_object(module))
 
 
 def _code_for(program: Program | Routine) -> bytes:
@@ -73,6 +84,8 @@ class Kernel:
         self._engine.finalize_object()
         address = self._engine.get_function_address(ENTRY)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        # For a brief call: getting the GIL back could take a thousand times as long.
+        self.keeping_the_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
 
     def __call__(self, arguments: ctypes.Array[ctypes.c_int64]) -> None:
         self._function(arguments)

@@ -114,6 +114,10 @@ class Lanes:
         """Return `self * factor + term`, rounded once on a processor that can."""
         return self.call("fmuladd", factor, term)
 
+    def part(self, start: int, count: int) -> Lanes:
+        lanes = ir.VectorType(ir.IntType(32), count)([*range(start, start + count)])
+        return self._like(self.builder.shuffle_vector(self.value, self.value, lanes))
+
     def reinterpret(self, dtype: DType) -> Lanes:
         return self._convert("bitcast", dtype)
 

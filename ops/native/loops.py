@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 # In nanoseconds.
 _LAUNCH = 2_000_000
+_MOST_WITH_THE_GIL = 50_000
 _MOST_UNMETERED = 20  # A branch that takes no longer is not worth counting.
 _BYTE = np.dtype(np.int8)
 
@@ -130,7 +131,8 @@ class CpuLoop(LoopKernel):
         buffers = [report, self._scratch, *map(View.buffer, self.parts.arrays)]
         buffers += map(View.buffer_to_overwrite, stacks)
         words = first, last, is_first, *(buffer.ctypes.data for buffer in buffers)
-        kernel((ctypes.c_int64 * len(words))(*words))
+        is_brief = (last - first) * self._compiled.cost < _MOST_WITH_THE_GIL
+        (kernel.keeping_the_gil if is_brief else kernel)((ctypes.c_int64 * len(words))(*words))
         return report
 
 
@@ -155,7 +157,7 @@ class CpuGroup(CpuLoop):
         if self._may_run_here(()):
             function()
         else:
-            names = (x.call.op.name for x in attributes["body"].nodes if not is_view(x))
+            names = (x.name for x in attributes["body"].nodes if not is_view(x))
             operation = self.operation(f"native({', '.join(names)})", results)
             operation.function = partial(function, operation.age)
             scheduler.release_held()

@@ -35,14 +35,18 @@ class Function:
         self.words = function.args[0]
 
     def word(self, position: int) -> Any:
-        return self.builder.load(self.advance(self.words, INDEX(position), INDEX(8)), typ=INDEX)
+        return self.builder.load(self.advance(self.words, None, INDEX(8 * position)), typ=INDEX)
 
     def pointer(self, position: int) -> Any:
         return self.builder.inttoptr(self.word(position), ir.PointerType())
 
     def advance(self, address: Any, count: Any, stride: Any) -> Any:
-        offset = self.builder.mul(count, stride)
+        offset = stride if count is None else self.builder.mul(count, stride)
         return self.builder.gep(address, [offset], source_etype=ir.IntType(8))
+
+    def copy(self, target: Any, source: Any, size: int) -> None:
+        intrinsic = self.module.declare_intrinsic("llvm.memcpy", [target.type, source.type, INDEX])
+        self.builder.call(intrinsic, [target, source, INDEX(size), ir.IntType(1)(0)])
 
     @contextmanager
     def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:

@@ -32,9 +32,11 @@ _NEAR_BYTES = 1024
 
 
 def tile_of(target: Place) -> tuple[int, int]:
-    """Return the rows and columns of a tile, which fills at most twelve 32-byte registers."""
-    rows = target.shape[1]
-    width = 256 if rows == 1 else 128 if rows < 4 else 64
+    """Return the rows and columns of a tile, which fills at most 3 in 4 of the registers."""
+    from ndflow.ops.native.kernel import host  # It loads LLVM.
+
+    rows, is_wide = target.shape[1], "+avx512f" in host()[1]
+    width = 256 if rows == 1 or is_wide else 128 if rows < 4 else 64
     return min(rows, 4 if rows in (8, 16) else 6), width // target.dtype.itemsize
 
 

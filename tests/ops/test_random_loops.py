@@ -25,6 +25,8 @@ A + NUMBER; A < NUMBER; NUMBER * A; A; A; A.reshape(-1); A.reshape(2, -1); xp.fl
 xp.broadcast_to(A, B.shape); A @ B; A @ B; A @ A.T; A.T @ A; xp.stack([A, B]) @ C
 xp.concat([A, B], axis=AXIS); xp.stack([A, B, A], axis=AXIS); A.sum(AXIS); A.sum(); A.sum((0, -1))
 A.max(AXIS); A.min(AXIS, keepdims=True); A.argmax(AXIS); A.argmin(); A.any(AXIS); A.all()
+xp.take(A, xp.arange(3) * NUMBER, AXIS); A[B.argmax(AXIS)]; A[..., B.argmin(0)]; A[[1, 0], i]
+A[xp.arange(2)[:, None], xp.arange(3) - i]; A[[0], ..., [-1, 0]]; xp.take(A, B > 1)
 (A % 3).prod(AXIS); A.sum(AXIS, dtype=TYPE); xp.floor(A.mean(AXIS) + 0.013)
 """
 NUMBERS = (
@@ -81,7 +83,8 @@ class Author:
         if luck < 0.3:
             target = self.operand(names, [x for x in list(names)[3:] if x[0] != "x"])
             value = self.pick([self.formula(names), self.operand(names), self.pick(NUMBERS)])
-            return f"{target}[...] {self.pick('=; =; +=; *=')} {value}"
+            key = self.pick("...; ...; ...; [0, -1, 0]; ..., xp.arange(2) + i; [0], i")
+            return f"{target}[{key}] {self.pick('=; =; +=; *=')} {value}"
         if luck < 0.85 or depth == 2:
             return f"{new} = {self.formula(names)}"
         first, second = self.operand(names), self.operand(names)
