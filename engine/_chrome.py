@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ndflow.engine._recorder import Event
+from ndflow.engine._recorder import Event, dependencies
 
 FORMAT_VERSION = 1
 
@@ -56,9 +56,11 @@ class _Encoder:
         for event in self._numbers:
             if event in self._ran:
                 yield from self._slices(event)
-                yield from self._arrows_to(event)
             else:
                 yield self._record("i", event, event.pushed, args=self._details(event))
+        for earlier, later in dependencies(self._numbers):
+            if earlier in self._ran and later in self._ran:
+                yield from self._arrow(earlier, later)
 
     def _slices(self, event: Event) -> Iterator[dict[str, Any]]:
         duration = (event.ended - event.started) / 1000
@@ -73,13 +75,11 @@ class _Encoder:
             yield self._record("b", event, event.started, cat="asynchronous", id=number)
             yield self._record("e", event, event.finished, cat="asynchronous", id=number)
 
-    def _arrows_to(self, event: Event) -> Iterator[dict[str, Any]]:
+    def _arrow(self, earlier: Event, later: Event) -> Iterator[dict[str, Any]]:
         # An arrow binds to the slices that hold its two ends, so both lie just inside.
-        for earlier in event.dependencies:
-            if earlier in self._ran:
-                arrow = {"name": "dependency", "cat": "dependency", "id": next(self._arrows)}
-                yield self._record("s", earlier, earlier.ended - _inset(earlier), **arrow)
-                yield self._record("f", event, event.started + _inset(event), bp="e", **arrow)
+        arrow = {"name": "dependency", "cat": "dependency", "id": next(self._arrows)}
+        yield self._record("s", earlier, earlier.ended - _inset(earlier), **arrow)
+        yield self._record("f", later, later.started + _inset(later), bp="e", **arrow)
 
     def _record(self, phase: str, event: Event, time: int, **fields: Any) -> dict[str, Any]:
         ran = event.thread and event in self._ran

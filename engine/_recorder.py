@@ -1,5 +1,7 @@
 """Recording what the engine does while a trace is open.
 
+Whatever can be worked out later is, so that tracing adds little to a small operation.
+
 Invariants: the engine's lock guards the recorder. An event's times are written by the one
 thread that runs or ends its operation, and `finished` is written last.
 """
@@ -7,49 +9,37 @@ thread that runs or ends its operation, and `finished` is written last.
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from time import perf_counter_ns
+from typing import Any
 
 from ndflow.engine._failure import Cancelled, Failure
 from ndflow.engine._ledger import Edge, Ledger
 from ndflow.engine._operation import Operation
+from ndflow.engine._site import Site
 from ndflow.engine._streams import Span
-from ndflow.engine._variable import Variable
+from ndflow.engine._variable import Access
 
 
 class Event:
     """The life of one operation, in nanoseconds. It keeps none of the operation's memory."""
 
-    __slots__ = (
-        "asynchronous",
-        "dependencies",
-        "device",
-        "ended",
-        "finished",
-        "inline",
-        "name",
-        "outcome",
-        "pushed",
-        "site",
-        "spans",
-        "started",
-        "thread",
-    )
+    # The defaults are class attributes, which cost nothing to set.
+    asynchronous = inline = False
+    spans: Sequence[Span] = ()  # of its work on a device's streams
+    thread: threading.Thread | None = None
+    outcome = "unfinished"
+    # An asynchronous operation's function has `ended` before the operation has `finished`.
+    pushed = started = ended = finished = 0
+    # For each access, its variable's mark, its box and whether it writes. It is flat for the sake
+    # of the garbage collector, which visits every object of a trace over and over.
+    claims: Sequence[Any] = ()
 
-    def __init__(self, operation: Operation) -> None:
-        self.name = operation.name
-        self.site = operation.site
-        self.device = operation.device
-        self.asynchronous = operation.asynchronous
-        self.inline = False
-        self.dependencies: list[Event] = []
-        self.spans: list[Span] = []  # of its work on a device's streams
-        if operation.launch:
-            operation.launch.spans = self.spans
-        self.thread: threading.Thread | None = None
-        self.outcome = "unfinished"
-        self.pushed = perf_counter_ns()
-        # An asynchronous operation's function has `ended` before the operation has `finished`.
-        self.started = self.ended = self.finished = 0
+    def __init__(self, name: str, site: Site, device: Hashable) -> None:
+        self.name = name
+        self.site = site
+        self.device = device
 
     def begin(self) -> None:
         self.thread = threading.current_thread()
@@ -66,9 +56,16 @@ class Event:
         self.finished = perf_counter_ns()
 
 
-def _youngest(edge: Edge, events: list[Event]) -> Event:
-    """Of a great many dependencies only some are drawn, so that a trace grows linearly."""
-    return max(events, key=lambda event: event.pushed)
+class InlineEvent(Event):
+    """An operation that this thread has just run without pushing it."""
+
+    inline, outcome = True, "ok"
+
+    def __init__(self, name: str, site: Site, device: Hashable, started: int) -> None:
+        self.name, self.site, self.device = name, site, device
+        self.pushed = self.started = started
+        self.ended = self.finished = perf_counter_ns()
+        self.thread = threading.current_thread()
 
 
 class Recorder:
@@ -76,33 +73,43 @@ class Recorder:
 
     def __init__(self) -> None:
         self.lists: dict[object, list[Event]] = {}
-        # The scheduler forgets an operation once it ends. These ledgers do not, so a dependency
-        # is drawn whether or not it caused a wait.
-        self._history: dict[Variable, Ledger[Event]] = {}
 
     def add(self, operation: Operation) -> Event:
-        event = Event(operation)
-        claims = [
-            (self._history.setdefault(access.variable, Ledger()), access.box, writing)
-            for accesses, writing in ((operation.reads, False), (operation.writes, True))
-            for access in accesses
-        ]
-        earlier: dict[Event, Edge] = {}
-        for ledger, box, writing in claims:
-            ledger.find(box, writing, earlier, _youngest)
-        event.dependencies = list(earlier)
-        for ledger, box, writing in claims:
-            ledger.add(event, box, writing)
-        for events in self.lists.values():
-            events.append(event)
+        event = Event(operation.name, operation.site, operation.device)
+        event.pushed = perf_counter_ns()
+        event.asynchronous = operation.asynchronous
+        if operation.launch:
+            event.spans = operation.launch.spans = []
+        self.enter(event, operation.reads, operation.writes)
         return event
 
-    def add_inline(self, operation: Operation, started: int) -> None:
-        """Record an operation that this thread has just run without pushing it."""
-        ended = perf_counter_ns()
-        event = self.add(operation)
-        event.begin()
-        event.finish(None)
-        event.inline = True
-        event.pushed = event.started = started
-        event.ended = event.finished = ended
+    def enter(self, event: Event, reads: Iterable[Access], writes: Iterable[Access]) -> None:
+        claims: list[Any] = []
+        for access in reads:
+            claims += access.variable.mark, access.box, False
+        for access in writes:
+            claims += access.variable.mark, access.box, True
+        event.claims = tuple(claims)
+        self.append(event)
+
+    def append(self, event: Event) -> None:
+        for events in self.lists.values():
+            events.append(event)
+
+
+def dependencies(events: Iterable[Event]) -> Iterator[tuple[Event, Event]]:
+    """Yield each earlier and later event that conflict, whether or not that caused a wait."""
+    history: dict[object, Ledger[Event]] = defaultdict(Ledger)
+    for event in events:
+        claims = list(zip(*[iter(event.claims)] * 3, strict=True))
+        found: dict[Event, Edge] = {}
+        for mark, box, writing in claims:
+            history[mark].find(box, writing, found, _youngest)
+        for mark, box, writing in claims:
+            history[mark].add(event, box, writing)
+        yield from ((earlier, event) for earlier in found)
+
+
+def _youngest(edge: Edge, events: list[Event]) -> Event:
+    """Of a great many dependencies only some are drawn, so that a trace grows linearly."""
+    return max(events, key=lambda event: event.pushed)

@@ -235,7 +235,7 @@ class Scheduler(Monitor[Operation]):
         self._wake_watchers(root_scope)  # What is undecided takes no room.
 
     def refresh_shortcut(self) -> None:
-        self.allows_shortcut = not (settings.serial or self.recorder or self.postponed)
+        self.allows_shortcut = not (settings.serial or self.postponed)
 
     def restart_after_fork(self) -> None:
         """Fail all unfinished work in a forked child, whose workers stayed with the parent."""

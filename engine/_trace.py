@@ -72,7 +72,6 @@ def tracing(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
 def _open(trace: Trace) -> None:
     scheduler.recorder = scheduler.recorder or Recorder()
     scheduler.recorder.lists[trace] = trace._events
-    scheduler.refresh_shortcut()
 
 
 def _close(trace: Trace) -> None:
@@ -80,4 +79,3 @@ def _close(trace: Trace) -> None:
         scheduler.recorder.lists.pop(trace, None)
         if not scheduler.recorder.lists:
             scheduler.recorder = None
-    scheduler.refresh_shortcut()

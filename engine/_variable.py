@@ -52,11 +52,12 @@ class Access(Protocol):
 class Variable:
     """Something that operations read and write. It is also the access to all of itself."""
 
-    __slots__ = ("box", "home", "ledger", "name", "stains")
+    __slots__ = ("box", "home", "ledger", "mark", "name", "stains")
 
     def __init__(self, home: Scope, name: str | None = None) -> None:
         self.home = home  # where it was made
         self.name = name
+        self.mark = object()  # It stands for the variable in a trace, and keeps nothing alive.
         self.box: Box = None
         self.ledger: Ledger[Operation] = Ledger()
         # What has failed, in a form that its accesses choose. None if nothing has.

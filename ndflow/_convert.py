@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ndflow.engine._backpressure import hold_back
+from ndflow.engine._monitor import locked
+from ndflow.engine._scope import Scope
 from ndflow.ops import dispatch, eager
 from ndflow.ops.dispatch import Operand, Output
 from ndflow.ops.dtypes import check_dtype
@@ -22,7 +24,7 @@ from ndflow.ops.sparse.kernels import cast
 from ndflow.ops.values import Type, Value
 from ndflow.ops.view import View, quietly
 from ndflow.storage.device import Device, Gpu, card_of, choose_device, cpu
-from ndflow.storage.pool import UNPOOLED_ELEMENTS, DType
+from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer, DType
 from ndflow.storage.sparse import from_scipy, is_scipy
 
 # Whatever NumPy accepts in these roles, and ndflow's arrays.
@@ -36,9 +38,35 @@ NUMBER_TYPES = (bool, int, float, complex)
 class Handle:
     """The base of `NDArray`, for the modules that `NDArray` is itself built from."""
 
-    __slots__ = ("__weakref__", "_value")
+    __slots__ = ("__weakref__", "_home", "_known", "_mark", "_small", "_small_device")
 
-    _value: Value
+    # None for a result that only `_shortcut` has seen. That has instead the scope that it was made
+    # in and, if a trace was open, its variable's mark.
+    _known: Value | None
+    _home: Scope
+    _mark: object
+    # The shortcut's note of the buffer, if the array is whole, small and on the host.
+    _small: Buffer | None
+    _small_device: Device
+
+    @property
+    def _value(self) -> Value:
+        return self._known or locked(self._make_value)
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        self._known, self._small = value, None
+
+    def _make_value(self) -> Value:
+        if self._known is not None:  # Another thread came first.
+            return self._known
+        assert self._small is not None
+        view = View.of(self._small, self._small_device)
+        view.chunk.home = self._home
+        if self._mark:
+            view.variable.mark = self._mark
+        self._known = self._known or view  # So may a finalizer have.
+        return self._known
 
 
 def optional_dtype(dtype: DTypeLike) -> DType | None:

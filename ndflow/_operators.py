@@ -15,12 +15,12 @@ from ndflow._convert import (
     to_operands,
     to_values,
 )
+from ndflow._shortcut import try_ufunc
 from ndflow.ops import dispatch
 from ndflow.ops.dispatch import Output
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.numbers import OPERATORS
 from ndflow.ops.families.products import MATMUL
-from ndflow.ops.inline import try_ufunc
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 
 Array = TypeVar("Array", bound="Operators")
@@ -41,22 +41,19 @@ def _compute(ufunc: np.ufunc, items: Sequence[ArrayLike]) -> Value:
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Array]:
     def method(self: Array) -> Array:
-        return self._wrap(try_ufunc(ufunc, self._value) or _compute(ufunc, [self]))
+        quick = try_ufunc(ufunc, self)
+        return self._wrap(_compute(ufunc, [self])) if quick is None else quick
 
     return method
 
 
 def _binary(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
     def method(self: Array, other: ArrayLike) -> Array:
-        if type(other) is type(self):
-            quick = try_ufunc(ufunc, self._value, other._value)
-        elif isinstance(other, _ACCEPTED):
-            quick = try_ufunc(ufunc, self._value, other)
-        else:
+        if other is not None and (quick := try_ufunc(ufunc, self, other)) is not None:
+            return quick
+        if not isinstance(other, _ACCEPTED):
             return NotImplemented  # type: ignore[no-any-return]
-        result = _new(type(self))  # `_wrap`, written out: a call is a twentieth of a small op.
-        result._value = quick or _compute(ufunc, [self, other])
-        return result
+        return self._wrap(_compute(ufunc, [self, other]))
 
     return method
 
@@ -65,8 +62,8 @@ def _reflected(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
     def method(self: Array, other: ArrayLike) -> Array:
         if not isinstance(other, _ACCEPTED):
             return NotImplemented  # type: ignore[no-any-return]
-        quick = try_ufunc(ufunc, self._value, other, reflected=True)
-        return self._wrap(quick or _compute(ufunc, [other, self]))
+        quick = try_ufunc(ufunc, self, other, reflected=True)
+        return self._wrap(_compute(ufunc, [other, self])) if quick is None else quick
 
     return method
 
@@ -78,10 +75,9 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
             value.kind is not _WRITABLE and value.kind in IMMUTABLE
         ):
             return NotImplemented  # type: ignore[no-any-return]  # So Python rebinds a scalar.
-        operand = other._value if isinstance(other, Handle) else other
         # An integer power can raise with half of its output written.
         is_safe = value.kind is _WRITABLE and ufunc is not np.power
-        if not (is_safe and try_ufunc(ufunc, value, operand, in_place=True)):
+        if not is_safe or try_ufunc(ufunc, self, other, in_place=True) is None:
             dispatch.check_writable(value)
             operands = to_operands([self, other])
             dispatch.apply_elementwise(UFUNCS[ufunc], operands, Output(value, "broadcast"))
@@ -100,7 +96,7 @@ class Operators(Handle):
     @classmethod
     def _wrap(cls, value: Value) -> Self:
         array = _new(cls)
-        array._value = value
+        array._known, array._small = value, None
         return array
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)

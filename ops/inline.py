@@ -10,30 +10,20 @@ Invariants:
 from __future__ import annotations
 
 from time import perf_counter_ns
-from typing import Any
 
-import numpy as np
-
-from ndflow.engine._monitor import is_inside, let_go, lock, locked
+from ndflow.engine._monitor import is_inside, locked
+from ndflow.engine._recorder import InlineEvent, Recorder
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._scope import current_scope, root_scope
+from ndflow.engine._scope import current_scope
 from ndflow.engine._settings import settings
-from ndflow.ops import capture
 from ndflow.ops.tasks import Task
-from ndflow.ops.values import Kind, Value
-from ndflow.ops.view import TrackedChunk, View
-from ndflow.storage.device import Gpu
-from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
+from ndflow.ops.view import View, creations_of, reads_of
 
 # Handing more work than this to a worker takes no longer than doing it.
 INLINE_WORK = 8192
 
 _scope = current_scope.get
 _run = scheduler.context.run
-_capture = capture.active.get
-_tape = capture.taping.get
-_new = object.__new__
-_SCALAR = Kind.SCALAR
 
 
 def try_tasks(group: list[Task]) -> bool:
@@ -64,7 +54,7 @@ def _run_if_free(group: list[Task]) -> bool:
         return False
     if scheduler.recorder:
         for task in group:
-            scheduler.recorder.add_inline(task.operation(), started)
+            _record(scheduler.recorder, task, started)
             started = perf_counter_ns()
     return True
 
@@ -78,77 +68,10 @@ def _is_free(view: View, writing: bool) -> bool:
     return not view.operands or all(_is_free(operand, False) for operand in view.operands)
 
 
-def try_ufunc(
-    ufunc: Any, first: Any, second: Any = None, reflected: bool = False, in_place: bool = False
-) -> Any:
-    """Apply `ufunc` to a value and, if given, a value or a Python number. None declines.
-
-    This is `try_tasks` for the commonest call of all, on whole small arrays. The ufunc takes half
-    a microsecond, so here every call and object counts, and NumPy's own checks stand in for a
-    plan. Such an array is never the result of a held call, though it may be an input of one.
-    """
-    if not scheduler.allows_shortcut or _capture() is not None or _tape() is not None:
-        return None
-    home = _scope()
-    if home is not root_scope and home.cancelled_by():
-        return None
-    right: Any
-    left = first.small_buffer
-    if left is None and (left := _find_small_buffer(first)) is None:
-        return None
-    chunk = first.chunk
-    if type(second) is View:
-        right, other = second.small_buffer, second.chunk
-        if right is None and (right := _find_small_buffer(second)) is None:
-            return None
-        if other.device is not chunk.device:
-            return None
-        if first.shape != second.shape and left.size * right.size > INLINE_WORK:
-            return None  # Broadcasting could make the result large.
-    elif second is None or type(second) is float or type(second) is int:
-        right, other = second, chunk
+def _record(recorder: Recorder, task: Task, started: int) -> None:
+    call, inputs, outputs = task.call, task.inputs, task.outputs
+    event = InlineEvent(call.op.name, call.where, task.plan.types[0].device, started)
+    if outputs:
+        recorder.enter(event, reads_of(inputs), creations_of(outputs))
     else:
-        return None
-    try:
-        with lock:
-            if (variable := chunk.variable) is not None and (variable.ledger or variable.stains):
-                return None
-            if (variable := other.variable) is not None and (variable.ledger or variable.stains):
-                return None
-            if in_place:
-                if scheduler.held or chunk.history:
-                    return None
-                _run(ufunc, left, right, left)
-                return first
-            if right is None:
-                result = _run(ufunc, left)
-            else:
-                result = _run(ufunc, right, left) if reflected else _run(ufunc, left, right)
-    except Exception:
-        return None
-    except BaseException:
-        let_go()
-        raise
-    view = _new(View)
-    view.chunk = made = _new(TrackedChunk)
-    view.shape = made.shape = shape = result.shape
-    if not shape:
-        result = np.array(result)
-        view.kind = _SCALAR
-    made.home = home
-    made.device = chunk.device
-    made.dtype = result.dtype
-    if result.size <= UNPOOLED_ELEMENTS:
-        view.small_buffer = made.buffer = result
-    else:
-        made.adopt(result)
-    return view
-
-
-def _find_small_buffer(value: Value) -> Buffer | None:
-    if isinstance(value, View) and value.is_whole() and value.chunk.shape_variable is None:
-        buffer = value.chunk.buffer
-        is_on_host = isinstance(buffer, np.ndarray) and type(value.device) is not Gpu
-        if is_on_host and buffer is not None and buffer.size <= INLINE_WORK:
-            value.small_buffer = buffer
-    return value.small_buffer
+        recorder.enter(event, reads_of(inputs[1:]), inputs[:1])

@@ -19,7 +19,7 @@ from ndflow.ops.registry import Call, ViewOp
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.storage.device import Device
 from ndflow.storage.layout import Layout
-from ndflow.storage.pool import Buffer, DType
+from ndflow.storage.pool import DType
 
 Item = TypeVar("Item")
 
@@ -59,7 +59,6 @@ class Value:
     operands: tuple[Value, ...] = ()  # the late inputs of all the steps, in order
     # If the steps only pick rows by late integers: the layout, but for its offset.
     geometry: Layout | None = None
-    small_buffer: Buffer | None = None  # a note of the inline path's, on a whole, small view
     is_detached = False  # No gradient flows from it to its base.
     maker: object = None  # It keeps the base's node on the tape alive: see `autograd.tape`.
 
@@ -98,7 +97,7 @@ class Value:
 
     def clone(self) -> Self:
         other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__, small_buffer=None)
+        other.__dict__.update(self.__dict__)
         return other
 
     def with_kind(self, kind: Kind) -> Self:

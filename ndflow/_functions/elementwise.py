@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ndflow._convert import ArrayLike, Handle, to_operands, to_value
+from ndflow._convert import ArrayLike, to_operands, to_value
 from ndflow._functions.selection import nonzero
 from ndflow._ndarray import NDArray, apply_elementwise, compute, wrap
+from ndflow._shortcut import try_ufunc
 from ndflow.ops import dispatch
 from ndflow.ops.families.elementwise import CLIP, ROUND, UFUNCS, WHERE
-from ndflow.ops.inline import try_ufunc
 
 
 class _Unary(Protocol):
@@ -30,8 +30,8 @@ def _name_after(ufunc: np.ufunc, function: Any) -> None:
 
 def _unary(ufunc: np.ufunc) -> _Unary:
     def function(x: ArrayLike, /, out: NDArray | None = None) -> NDArray:
-        quick = try_ufunc(ufunc, x._value) if out is None and isinstance(x, Handle) else None
-        return wrap(quick) if quick else apply_elementwise(UFUNCS[ufunc], [x], out)
+        quick = try_ufunc(ufunc, x) if out is None and isinstance(x, NDArray) else None
+        return apply_elementwise(UFUNCS[ufunc], [x], out) if quick is None else quick
 
     _name_after(ufunc, function)
     return function
@@ -40,9 +40,9 @@ def _unary(ufunc: np.ufunc) -> _Unary:
 def _binary(ufunc: np.ufunc) -> _Binary:
     def function(x1: ArrayLike, x2: ArrayLike, /, out: NDArray | None = None) -> NDArray:
         quick = None
-        if out is None and isinstance(x1, Handle) and x2 is not None:
-            quick = try_ufunc(ufunc, x1._value, x2._value if isinstance(x2, Handle) else x2)
-        return wrap(quick) if quick else apply_elementwise(UFUNCS[ufunc], [x1, x2], out)
+        if out is None and isinstance(x1, NDArray) and x2 is not None:
+            quick = try_ufunc(ufunc, x1, x2)
+        return apply_elementwise(UFUNCS[ufunc], [x1, x2], out) if quick is None else quick
 
     _name_after(ufunc, function)
     return function

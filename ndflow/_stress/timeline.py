@@ -45,8 +45,6 @@ class Use(NamedTuple):
 class _SlowEvent(Event):
     """Delays the worker just after an operation starts, and just before it ends."""
 
-    __slots__ = ()
-
     def begin(self) -> None:
         super().begin()
         time.sleep(0)
@@ -65,23 +63,28 @@ class Timeline(Recorder):
         self._delay_rate = delay_rate
 
     def add(self, operation: Operation) -> Event:
-        event = (_SlowEvent if self._draw() < self._delay_rate else Event)(operation)
-        self.events.append(event)
-        for access in operation.reads:
-            self.uses.append(Use(access.variable, _layout_of(access), False, event))
-        for access in operation.writes:
-            self.uses.append(Use(access.variable, _layout_of(access), True, event))
+        kind = _SlowEvent if self._draw() < self._delay_rate else Event
+        event = kind(operation.name, operation.site, operation.device)
+        self.enter(event, operation.reads, operation.writes)
         return event
+
+    def append(self, event: Event) -> None:
+        self.events.append(event)
+
+    def enter(self, event: Event, reads: Iterable[Access], writes: Iterable[Access]) -> None:
+        self.append(event)
+        for access in reads:
+            self.uses.append(Use(access.variable, _layout_of(access), False, event))
+        for access in writes:
+            self.uses.append(Use(access.variable, _layout_of(access), True, event))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with lock:
             before, scheduler.recorder = scheduler.recorder, self
-            scheduler.refresh_shortcut()
         yield
         with lock:
             scheduler.recorder = before
-            scheduler.refresh_shortcut()
 
 
 def _layout_of(access: Access) -> Layout | None:

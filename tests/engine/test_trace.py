@@ -5,7 +5,7 @@ import pytest
 
 import ndflow as nd
 from ndflow.engine import Var
-from tests.helpers import DEADLINE
+from tests.helpers import DEADLINE, this_line
 
 
 def events(path, phase):
@@ -100,3 +100,21 @@ def test_traces_nest_and_follow_each_other():
 def test_a_bad_path_is_refused_before_the_work(tmp_path):
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         nd.tracing(tmp_path / "missing" / "trace.json").__enter__()
+
+
+def test_a_small_result_is_followed_into_other_kinds_of_call(tmp_path):
+    path, x = tmp_path / "trace.json", nd.array([1.0, 2.0]) * 2
+    with nd.tracing(path):
+        y, line = -x, this_line()
+        total = y.sum()
+        x += y
+        nd.push(lambda *buffers: None, reads=[total, x], name="push")
+        nd.waitall()
+    assert arrows(path) == [
+        ("add", "push"),
+        ("negative", "add"),
+        ("negative", "sum"),
+        ("sum", "push"),
+    ]
+    first = events(path, "X")[0]["args"]
+    assert f"{first['file']}:{first['line']}\n" == line
