@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import json
+import os
 import statistics
 import subprocess
 import sys
@@ -12,11 +12,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks import comparisons
+from benchmarks import chart, comparisons, processes
+from benchmarks.chart import Ratio
 from benchmarks.libraries import LIBRARIES
 from benchmarks.workloads import WORKLOADS
 
 NAMES = [*WORKLOADS, *comparisons.COMPARISONS]
+WARM = "ndflow, warm cache"  # a second process, which finds the kernels of the first on disk
 
 # By workload and library, the figures of each round.
 Figures = dict[tuple[str, str], list[dict[str, Any]]]
@@ -27,11 +29,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; default all")
     parser.add_argument("--rounds", type=int, default=3, help="processes per figure (default 3)")
     parser.add_argument("--mxnet-python", default=sys.executable, help="a Python that has MXNet")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="WORKLOAD", help="leave these out")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the ratios")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(NAMES):
+    if unknown := {*arguments.workloads, *arguments.skip} - set(NAMES):
         parser.error(f"unknown workload {unknown.pop()}; choose from {', '.join(NAMES)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if arguments.chart and not arguments.chart.parent.is_dir():
+        parser.error(f"--chart: there is no folder {arguments.chart.parent}")
     return arguments
 
 
@@ -44,9 +50,11 @@ def collect(names: list[str], rounds: int, pythons: dict[str, str]) -> Figures:
             libraries = [item for item in (*WORKLOADS[name].peers, "ndflow") if item in pythons]
             for library in libraries * rounds:
                 print(f"{name}: {library}", file=sys.stderr)
-                command = [pythons[library], "-m", "benchmarks.measure", name, library, expected]
-                output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-                figures[name, library].append(json.loads(output.stdout))
+                cache = tempfile.mkdtemp(dir=folder)
+                command = pythons[library], "measure", name, library, expected
+                figures[name, library].append(processes.run(*command, cache=cache))
+                if os.listdir(cache):
+                    figures[name, WARM].append(processes.run(*command, "once", cache=cache))
     return figures
 
 
@@ -55,23 +63,32 @@ def median(figures: Figures, name: str, library: str, key: str) -> float | None:
     return statistics.median(figure[key] for figure in rounds) if rounds else None
 
 
-def verdict(figures: Figures, name: str) -> list[str]:
+def ratio_of(figures: Figures, name: str, key: str) -> Ratio | None:
     workload = WORKLOADS[name]
-    times = {library: median(figures, name, library, "steady") for library in LIBRARIES}
+    target = workload.target if key == "steady" else workload.first_target
+    if target is None:
+        return None
+    times = {library: median(figures, name, library, key) for library in LIBRARIES}
     best, rival = min((time, rival) for rival in workload.rivals if (time := times[rival]))
-    ratio = (times["ndflow"] or 0) / best
-    met = "met" if ratio <= workload.target else "missed"
-    return [f"{ratio:.2f} of {rival}", f"{workload.target:g}: {met}"]
+    title = name if key == "steady" else f"{name}, first call"
+    return Ratio(title, (times["ndflow"] or 0) / best, rival, target)
+
+
+def verdict(ratio: Ratio | None) -> list[str]:
+    if ratio is None:
+        return ["", ""]
+    met = "met" if ratio.is_met else "missed"
+    return [f"{ratio.value:.2f} of {ratio.peer}", f"{ratio.target:.2g}: {met}"]
 
 
 def table(figures: Figures, names: list[str], key: str) -> list[list[str]]:
-    extras = ["Ratio", "Target"] if key == "steady" else []
-    header = [f"{key.capitalize()} call, ms", *LIBRARIES, *extras]
-    rows = [header]
+    ours, *peers = LIBRARIES
+    columns = [ours, *peers] if key == "steady" else [ours, WARM, *peers]
+    rows = [[f"{key.capitalize()} call, ms", *columns, "Ratio", "Target"]]
     for name in names:
-        times = [median(figures, name, library, key) for library in LIBRARIES]
+        times = [median(figures, name, column, key) for column in columns]
         cells = ["" if time is None else f"{time:.{1 if time > 1 else 2}f}" for time in times]
-        rows.append([f"`{name}`", *cells, *(verdict(figures, name) if extras else [])])
+        rows.append([f"`{name}`", *cells, *verdict(ratio_of(figures, name, key))])
     return rows
 
 
@@ -80,7 +97,7 @@ def print_table(rows: list[list[str]]) -> None:
     print("", *(f"| {' | '.join(row)} |" for row in ruled), sep="\n", flush=True)
 
 
-def time_workloads(names: list[str], arguments: argparse.Namespace) -> None:
+def time_workloads(names: list[str], arguments: argparse.Namespace) -> list[Ratio]:
     pythons = {**dict.fromkeys(LIBRARIES, sys.executable), "mxnet": arguments.mxnet_python}
     if subprocess.run([pythons["mxnet"], "-c", "import mxnet"], capture_output=True).returncode:
         print("MXNet does not import, so it is left out", file=sys.stderr)
@@ -89,16 +106,25 @@ def time_workloads(names: list[str], arguments: argparse.Namespace) -> None:
     print_table(table(figures, names, "steady"))
     print_table(table(figures, names, "first"))
     versions = {library: rounds[0]["version"] for (_, library), rounds in figures.items()}
+    versions.pop(WARM, None)
     print("\n" + ", ".join(f"{library} {version}" for library, version in versions.items()))
+    ratios = (ratio_of(figures, name, key) for key in ("steady", "first") for name in names)
+    return list(filter(None, ratios))
 
 
 def main() -> None:
     arguments = parse_arguments()
-    chosen = arguments.workloads or NAMES
+    chosen = [name for name in arguments.workloads or NAMES if name not in arguments.skip]
+    processes.compile_bytecode()
+    ratios = []
     if names := [name for name in chosen if name in WORKLOADS]:
-        time_workloads(names, arguments)
+        ratios += time_workloads(names, arguments)
     if names := [name for name in chosen if name not in WORKLOADS]:
-        print_table(comparisons.table(names, arguments.rounds))
+        results = [x for name in names for x in comparisons.measure(name, arguments.rounds)]
+        print_table(comparisons.table(results))
+        ratios += comparisons.charted(results)
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw(ratios), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import ndflow as nd
+from ndflow.engine._settings import settings
 
 BATCH = 1 << 20
 
@@ -44,6 +45,7 @@ def worst_error(name: str, x: Any, wider: Any) -> float:
 def main() -> None:
     if np.finfo(np.longdouble).nmant <= np.finfo(np.float64).nmant:
         raise SystemExit("long double is no wider than double here, so it cannot be the reference")
+    settings.cache_folder = None
     np.seterr(all="ignore")
     print("| Worst error, ulp | float32 | float64 |\n| --- | --- | --- |")
     for name in "exp", "log", "tanh":

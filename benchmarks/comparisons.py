@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from benchmarks import processes
+from benchmarks.chart import Ratio
 
 # The name of a function in benchmarks/probes.py, and its arguments.
 Probe = tuple[Any, ...]
@@ -24,6 +27,8 @@ class Row(NamedTuple):
     reference: Probe | float
     target: float | None  # for the ratio of the two
     position: int = 0  # among the figures, if the probes give several
+    agreed: int | None = None  # the position of a figure that must be the same for both
+    in_chart: str = ""  # its name there, if it compares a time with a peer's
 
 
 def _push_rows(shape: str) -> list[Row]:
@@ -52,13 +57,25 @@ def _lateness_rows(workload: str) -> list[Row]:
     ]
 
 
+def _busy_row(workload: str) -> Row:
+    title, limit = f"`busy` caller of `{workload}`, ms", "twice a waiting one, plus 15"
+    return Row(title, ("busy_caller", workload), limit, ("busy_caller_limit", workload), 1)
+
+
+def _tracing_row(workload: str) -> Row:
+    title = f"`tracing` of `{workload}`, µs more each"
+    return Row(title, ("tracing_cost", workload), "limit", 3.0, 1)
+
+
+_KMEANS = "`kmeans`, ms", ("clustering", "ndflow"), "NumPy", ("clustering", "numpy")
 _TILED = "`cholesky`, ms", ("ndflow_cholesky", None)
 
 COMPARISONS = {
     "cholesky": [
-        Row(*_TILED, "Dask", ("dask_cholesky",), 1),
+        Row(*_TILED, "Dask", ("dask_cholesky",), 1, in_chart="cholesky"),
         Row(*_TILED, "one worker", ("ndflow_cholesky", 1), 1 / 1.7),
     ],
+    "kmeans": [Row(*_KMEANS, 1 / 3, agreed=1, in_chart="kmeans")],
     "push": [*_push_rows("chain"), *_push_rows("fan")],
     "backlog": [_backlog_row(0, "µs"), _backlog_row(1, "bytes")],
     "lateness": [*_lateness_rows("chain"), *_lateness_rows("small_loop")],
@@ -67,30 +84,55 @@ COMPARISONS = {
             "`cancel` beside 50 loops, ms", ("cancellation", 50), "alone", ("cancellation", 0), None
         )
     ],
+    "busy": [_busy_row("chain"), _busy_row("stencil")],
+    "memory": [Row("`memory` of `chain`, MiB", ("chain_memory",), "its output", 32.0, 1.1)],
+    "tracing": [_tracing_row("push"), _tracing_row("x + x"), _tracing_row("x.sum()")],
+    "import": [Row("`import`, ms", ("importing", "ndflow"), "NumPy", ("importing", "numpy"), 2)],
 }
 
 
-def collect(name: str, rounds: int) -> dict[Probe, Any]:
+class Result(NamedTuple):
+    row: Row
+    ours: float
+    theirs: float
+
+
+def measure(name: str, rounds: int) -> list[Result]:
     """Run the probes in turn, round after round, so that a slow spell hits them alike."""
     sides = [side for row in COMPARISONS[name] for side in (row.ours, row.reference)]
     figures = defaultdict(list)
     for probe in [side for side in dict.fromkeys(sides) if isinstance(side, tuple)] * rounds:
         print(f"{name}: {' '.join(map(str, probe))}", file=sys.stderr)
-        command = [sys.executable, "-m", "benchmarks.probes", probe[0], *map(json.dumps, probe[1:])]
-        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-        figures[probe].append(np.atleast_1d(json.loads(output.stdout)))
-    return {probe: np.median(values, axis=0) for probe, values in figures.items()}
+        with tempfile.TemporaryDirectory() as cache:
+            arguments = probe[0], *map(json.dumps, probe[1:])
+            figure = processes.run(sys.executable, "probes", *arguments, cache=cache)
+        figures[probe].append(np.atleast_1d(figure))
+
+    def median(side: Probe | float, position: int) -> float:
+        return np.median(figures[side], axis=0)[position] if isinstance(side, tuple) else side
+
+    results = []
+    for row in COMPARISONS[name]:
+        pair = row.ours, row.reference
+        if row.agreed is not None:
+            np.testing.assert_allclose(*(median(side, row.agreed) for side in pair), rtol=1e-4)
+        results.append(Result(row, *(median(side, row.position) for side in pair)))
+    return results
 
 
-def table(names: list[str], rounds: int) -> list[list[str]]:
+def table(results: list[Result]) -> list[list[str]]:
     lines = [["Figure", "ndflow", "Compared with", "Ratio", "Target"]]
-    for name in names:
-        figures = collect(name, rounds)
-        for title, probe, reference_title, reference, target, position in COMPARISONS[name]:
-            ours = figures[probe][position]
-            theirs = figures[reference][position] if isinstance(reference, tuple) else reference
-            ratio = ours / theirs
-            verdict = target and f"{target:.2g}: {'met' if ratio <= target else 'missed'}"
-            cells = f"{ours:.1f}", f"{reference_title}: {theirs:.1f}", f"{ratio:.3g}"
-            lines.append([title, *cells, verdict or ""])
+    for row, ours, theirs in results:
+        ratio, target = ours / theirs, row.target
+        verdict = target and f"{target:.2g}: {'met' if ratio <= target else 'missed'}"
+        cells = f"{ours:.1f}", f"{row.reference_title}: {theirs:.1f}", f"{ratio:.3g}"
+        lines.append([row.title, *cells, verdict or ""])
     return lines
+
+
+def charted(results: list[Result]) -> list[Ratio]:
+    return [
+        Ratio(row.in_chart, ours / theirs, row.reference_title.lower(), row.target)
+        for row, ours, theirs in results
+        if row.in_chart and row.target
+    ]

@@ -113,7 +113,7 @@ def measure(library_name: str, names: list[str]) -> dict[str, Any]:
 
 def collect(rows: list[Any]) -> dict[str, dict[str, Any]]:
     figures = {}
-    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = {**os.environ, "NDFLOW_CACHE": "0", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     for library in LIBRARIES:
         names = dict.fromkeys(name for name, peer, _ in rows if library in (peer, "ndflow"))
         command = [sys.executable, "-m", "benchmarks.gpu", library, *names]

@@ -1,8 +1,9 @@
 """Times one workload on one library, in a process of its own, and prints the figures as JSON.
 
-Usage: python -m benchmarks.measure WORKLOAD LIBRARY EXPECTED.npy
+Usage: python -m benchmarks.measure WORKLOAD LIBRARY EXPECTED.npy [once]
 
-The workload's first peer writes the expected result. The others are checked against it.
+The workload's first peer writes the expected result. The others are checked against it. With
+`once`, only the first call is made.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ LEAST_CALLS = 10
 LEAST_MILLISECONDS = 2000
 
 
-def measure(workload_name: str, library_name: str, expected: str) -> dict[str, Any]:
+def measure(workload_name: str, library_name: str, expected: str, once: str = "") -> dict[str, Any]:
     workload, library = WORKLOADS[workload_name], LIBRARIES[library_name]()
     function = library.prepare(functools.partial(workload.run, library), workload.jit)
     if workload.compiled and library_name == "ndflow":
@@ -46,10 +47,13 @@ def measure(workload_name: str, library_name: str, expected: str) -> dict[str, A
         scale = max(1, np.abs(wanted).max() / 10) if workload.run is lstm_grad else 1
         np.testing.assert_allclose(values, wanted, rtol=1e-4, atol=1e-5 * scale)
     del results, values
+    figures = {"first": first, "version": library.version()}
+    if once:
+        return figures
     times: list[float] = []
     while len(times) < LEAST_CALLS or sum(times) < LEAST_MILLISECONDS:
         times.append(timed()[0])
-    return {"first": first, "steady": min(times), "version": library.version()}
+    return {**figures, "steady": min(times)}
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ import json
 import math
 import os
 import resource
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
-from statistics import fmean
+from contextlib import nullcontext
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from threadpoolctl import threadpool_limits
 import ndflow as nd
 from benchmarks import workloads
 from benchmarks.libraries import LIBRARIES
-from examples import cholesky
+from examples import cholesky, kmeans
 
 LEAST_SECONDS = 3
 MATRIX_ROWS, TILE_ROWS = 4096, 512
@@ -96,6 +98,22 @@ def dask_cholesky() -> float:
 
 def check_factor(factor: Any, host: Any) -> None:
     np.testing.assert_allclose(factor, np.linalg.cholesky(host), rtol=1e-4, atol=1e-5)
+
+
+def clustering(library: str) -> list[float]:
+    """Milliseconds for four restarts of k-means, and the least inertia that they reach."""
+    generator, module = np.random.default_rng(0), LIBRARIES[library]()
+    host = kmeans.make_points(generator, 10**6)
+    starts = [module.from_host(kmeans.choose_start(generator, host, 8)) for _ in range(4)]
+    (points,) = module.wait([module.from_host(host)])
+    loop = nd.while_loop if library == "ndflow" else kmeans.plain_while_loop
+    inertias: list[float] = []
+
+    def run() -> None:
+        results = [kmeans.kmeans(module.module, loop, points, start) for start in starts]
+        inertias.extend(float(result.inertia) for result in results)
+
+    return [1000 * min(timings(run)), min(inertias)]
 
 
 def ndflow_push(shape: str, count: int) -> float:
@@ -210,6 +228,63 @@ def cancellation(others: int) -> float:
         return delays
 
     return 1000 * float(np.percentile(trio.run(measure), 99))
+
+
+def _time_with_caller(workload: str, meanwhile: Callable[[nd.NDArray], object]) -> float:
+    """Milliseconds. It is a median: a best would hide the waits for the GIL."""
+    library, chosen = LIBRARIES["ndflow"](), workloads.WORKLOADS[workload]
+    inputs = library.wait(list(map(nd.array, chosen.inputs())))
+    return 1000 * median(timings(lambda: meanwhile(*chosen.run(library, *inputs))))
+
+
+def busy_caller(workload: str) -> float:
+    def run_python(result: nd.NDArray) -> None:
+        while not result.is_ready():
+            for _ in range(20_000):
+                pass
+
+    return _time_with_caller(workload, run_python)
+
+
+def busy_caller_limit(workload: str) -> float:
+    return 2 * _time_with_caller(workload, nd.NDArray.wait_to_read) + 3000 * sys.getswitchinterval()
+
+
+def chain_memory() -> float:
+    """MiB by which the peak resident memory grows, once LLVM and the kernel are loaded."""
+    library, kept = LIBRARIES["ndflow"](), []
+    for size in 2**19, 2**23:
+        inputs = library.wait([nd.full(size, 0.5, np.float32) for _ in range(3)])
+        before = _peak_bytes()
+        kept += inputs, library.wait(workloads.chain(library, *inputs))
+    return (_peak_bytes() - before) / 2**20
+
+
+def tracing_cost(workload: str) -> float:
+    """Microseconds that an open trace adds to an operation, in the median pair of runs."""
+    x, turn, count = nd.array(np.ones(16, np.float32)), nd.engine.Var(), 5000
+    call = {
+        "push": lambda: nd.push(nothing, writes=[turn]),
+        "x + x": lambda: x + x,
+        "x.sum()": x.sum,
+    }[workload]
+
+    def seconds(mode: Callable[[], Any]) -> float:
+        with mode():
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            nd.waitall()
+            return time.perf_counter() - start
+
+    return 1e6 * median(seconds(nd.tracing) - seconds(nullcontext) for _ in range(15)) / count
+
+
+def importing(package: str) -> float:
+    """Milliseconds, in the best of several fresh processes."""
+    source = f"from time import perf_counter as t; s = t(); import {package}; print(t() - s)"
+    outputs = (subprocess.check_output([sys.executable, "-c", source]) for _ in range(7))
+    return 1000 * min(map(float, outputs))
 
 
 if __name__ == "__main__":

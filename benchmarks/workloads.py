@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Workload:
     jit: bool = True  # whether JAX compiles it whole
     compiled: bool = False  # whether ndflow does
     bounds: tuple[float, float] = (0, 1)  # of the inputs
+    first_target: float | None = None  # like `target`, for the first call with an empty cache
 
     def inputs(self) -> list[Any]:
         generator, (low, high) = np.random.default_rng(0), self.bounds
@@ -94,6 +96,16 @@ def _recurrent(run: Any, sizes: tuple[int, int, int], target: float, *rivals: st
     return Workload(run, shapes, target, rivals or peers, peers, compiled=True, bounds=(-0.1, 0.1))
 
 
+def _large(function: str, *shapes: tuple[int, ...]) -> Workload:
+    """One call of the function of this name."""
+
+    def run(library: Library, *arrays: Any) -> list[Any]:
+        result = attrgetter(function)(library.module)(*arrays)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    return Workload(run, list(shapes), 1.1, ("numpy",), ("numpy",))
+
+
 _SMALL, _WIDE = (200, 1, 64), (100, 32, 256)
 
 WORKLOADS = {
@@ -110,7 +122,12 @@ WORKLOADS = {
         partial(small_loop, steps=10**6), [(16,)] * 2, 1.0, ("jax",), ("jax",), compiled=True
     ),
     "lstm_small": _recurrent(lstm, _SMALL, 0.8, "jax"),
-    "lstm_small_grad": _recurrent(lstm_grad, _SMALL, 0.8, "jax"),
+    "lstm_small_grad": replace(_recurrent(lstm_grad, _SMALL, 0.8, "jax"), first_target=1 / 3),
     "lstm_wide": _recurrent(lstm, _WIDE, 0.9),
     "lstm_wide_grad": _recurrent(lstm_grad, _WIDE, 0.8),
+    "matmul": _large("matmul", (2048, 2048), (2048, 2048)),
+    "solve": _large("linalg.solve", (2048, 2048), (2048, 16)),
+    "svd": _large("linalg.svd", (768, 768)),
+    "sort": _large("sort", (2**23,)),
+    "sum": _large("sum", (2**24,)),
 }

@@ -100,9 +100,9 @@ def choose_start(generator: np.random.Generator, points: Any, clusters: int) -> 
     return np.stack(centres)
 
 
-def make_points(generator: np.random.Generator) -> Any:
+def make_points(generator: np.random.Generator, count: int = 200_000) -> Any:
     centres = generator.normal(scale=1, size=(8, 16))
-    points = centres[generator.integers(8, size=200_000)] + generator.normal(size=(200_000, 16))
+    points = centres[generator.integers(8, size=count)] + generator.normal(size=(count, 16))
     return points.astype(np.float32)
 
 
