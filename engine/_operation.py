@@ -23,12 +23,13 @@ if TYPE_CHECKING:
 # These are plain integers because an enum's members are slow to look up.
 NEW, WAITING, READY, RUNNING, FINISHED = range(5)
 
-# Roles. The first three are work, which a scope owns.
+# Roles. The first four are work, which a scope owns.
 FUNCTION = 0  # It may take any time, and may fail with its writes half done.
 KERNEL = 1  # It is sure to end, and if it fails it has written nothing.
 LOOP = 2  # A function that stops when its scope is cancelled, whatever it writes.
-SERVICE = 3  # A wait, or a step of the engine's own.
-JOIN = 4  # It does nothing but wait for many operations, on behalf of later ones.
+BRANCH = 3  # Other control flow. Like a loop, it only starts inner work.
+SERVICE = 4  # A wait, or a step of the engine's own.
+JOIN = 5  # It does nothing but wait for many operations, on behalf of later ones.
 
 # Fates. Only a cancellation gives any but the first: see `_triage`.
 UNAFFECTED, SPARED, TOLERATED, UNDECIDED, DROPPED = range(5)

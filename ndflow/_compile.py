@@ -18,7 +18,7 @@ from ndflow._convert import NUMBER_TYPES, Handle, device_of, to_value
 from ndflow._graph import Graph
 from ndflow._names import Name, Names, members_of, noted
 from ndflow._ndarray import NDArray, wrap
-from ndflow._trees import leaves, rebuild, structure
+from ndflow._trees import leaves, rebuild, take_apart
 from ndflow.engine._site import user_site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.capture import Placeholder
@@ -51,21 +51,31 @@ class _Arguments:
 
     def __init__(self, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         self.tree = positional, named
-        items = leaves(self.tree, "").values()
+        items: list[Any] = []
+        self._structure = take_apart(self.tree, items)
         self.device = device_of(items)
         self.statics = [_INPUT if _is_input(item) else item for item in items]
-        self.inputs = list(filter(_is_input, items))
+        self.inputs = [x for x, mark in zip(items, self.statics, strict=True) if mark is _INPUT]
         # An optimiser's step reads `x.grad`, so those follow the inputs.
-        self.attached = tuple(i for i, x in enumerate(self.inputs) if _grad_of(x) is not None)
-        gradients = (self.inputs[position].grad for position in self.attached)
-        self.values = [_to_input(item, self.device) for item in (*self.inputs, *gradients)]
+        gradients = {
+            position: gradient
+            for position, item in enumerate(self.inputs)
+            if (gradient := getattr(item, "_grad", None)) is not None
+        }
+        self.attached = tuple(gradients)
+        self.values = [
+            item._value if isinstance(item, Handle) else _to_input(item, self.device)
+            for item in (*self.inputs, *gradients.values())
+        ]
 
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(Signature(value.type, value.kind) for value in self.values)
 
     def key(self) -> tuple[object, ...]:
-        statics = tuple((type(item), item) for item in self.statics)  # True is not 1.
-        for kind, item in statics:
+        statics = [
+            (type(item), item, i) for i, item in enumerate(self.statics) if item is not _INPUT
+        ]
+        for kind, item, _ in statics:  # The type is part of the key, since True is not 1.
             if is_scipy(item):
                 raise TypeError("compile: an argument is a SciPy matrix; convert it with nd.array")
             if not isinstance(item, Hashable):
@@ -74,7 +84,8 @@ class _Arguments:
                     "hashable; pass its arrays in a list, a tuple or a dict"
                 )
         devices = self.device, choose_device(None)
-        return structure(self.tree), statics, self.signatures(), self.attached, devices
+        types = [(x.shape, x.dtype, x.device, x.stype, id(x.kind)) for x in self.values]
+        return self._structure, *statics, *types, self.attached, devices
 
     def stand_ins(self, parameters: Sequence[Value]) -> tuple[list[NDArray], Any]:
         """Return the placeholders for the inputs, and the arguments with those in their place."""
@@ -100,6 +111,7 @@ class _Result:
 class _Entry(NamedTuple):
     function: CapturedFunction
     model: Any  # the result, with a `_Result` for each array
+    leaves: list[Any]  # of the model
     names: Names
 
 
@@ -118,13 +130,13 @@ class Compiled:
             return self._fn(*positional, **named)
         arguments = _Arguments(positional, named)
         if capture.current(arguments.values) is None:
-            function, model, _ = self._entry(arguments)
+            function, model, marks, _ = self._entry(arguments)
             self._latest = weakref.ref(function)
             if function.suits(views := dispatch.as_views(arguments.values)):
                 computed = iter(function(views))
                 items = [
                     item.choose(next(computed), arguments) if type(item) is _Result else item
-                    for item in leaves(model, "").values()
+                    for item in marks
                 ]
                 return rebuild(model, iter(items))
         return self._fn(*positional, **named)
@@ -215,7 +227,7 @@ def _capture(fn: Callable[..., Any], arguments: _Arguments) -> _Entry:
             name.write(old)
     if lost:
         raise TypeError(f"compile: the function rebinds `{lost[0][0].text}`; {_INSTEAD}")
-    return _Entry(function, model, Names(roots, attributes))
+    return _Entry(function, model, list(leaves(model, "").values()), Names(roots, attributes))
 
 
 def _identities(items: dict[str, Any]) -> dict[str, int]:
@@ -230,16 +242,10 @@ def _is_input(item: Any) -> bool:
     return isinstance(item, _ARRAYS) or type(item) in (float, complex)
 
 
-def _grad_of(item: Any) -> NDArray | None:
-    return item.grad if isinstance(item, NDArray) else None
-
-
 def _to_input(item: Any, device: Device) -> Value:
     if type(item) in NUMBER_TYPES:
         return dispatch.as_value(item, device)
     value = to_value(item, device)
-    if isinstance(item, Handle):
-        return value
     # A write to the copy of a NumPy array would be lost.
     return value.with_kind(Kind.SCALAR if isinstance(item, np.generic) else Kind.READ_ONLY)
 

@@ -13,7 +13,7 @@ def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return a node's keys and children, or None for a leaf. None is a node with no children."""
     if isinstance(tree, dict):
         return tree.items()
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):  # A union would be built anew at each call.
         return enumerate(tree)
     return () if tree is None else None
 
@@ -30,12 +30,13 @@ def leaves(tree: Any, name: str) -> dict[str, Any]:
     }
 
 
-def structure(tree: Any) -> Hashable:
-    """Return a key that is equal for trees that differ only in their leaves."""
+def take_apart(tree: Any, found: list[Any]) -> Hashable:
+    """Add the leaves to `found`, and return a key of all but the leaves."""
     children = _children(tree)
     if children is None:
+        found.append(tree)
         return None
-    return type(tree), *((type(key), key, structure(child)) for key, child in children)
+    return type(tree), *[(type(key), key, take_apart(child, found)) for key, child in children]
 
 
 def rebuild(model: Any, items: Iterator[Any]) -> Any:

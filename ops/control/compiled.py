@@ -75,6 +75,8 @@ class CapturedFunction:
 
         That makes a difference only where it writes.
         """
+        if not (self._written or self._writes):
+            return True
         if not all(arguments[position].is_contiguous() for position in self._written):
             return False
         users: dict[TrackedChunk, list[View]] = {}
@@ -105,4 +107,5 @@ class CapturedFunction:
             driver = Driver(call, dispatch.as_views(inputs))
             driver.keys = keys.renewed(graph.keys)
             results = driver.push([*arguments, *self._reads], writes)
-        return [value.with_kind(kind) for value, kind in zip(results, self._kinds, strict=True)]
+        pairs = zip(results, self._kinds, strict=True)
+        return [value if value.kind is kind else value.with_kind(kind) for value, kind in pairs]

@@ -22,7 +22,7 @@ import attrs
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._failure import Failure, add_note, cancellation
 from ndflow.engine._monitor import lock
-from ndflow.engine._operation import FUNCTION, LOOP, SERVICE, Operation, ages
+from ndflow.engine._operation import BRANCH, LOOP, SERVICE, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope, current_scope
 from ndflow.engine._settings import settings
@@ -111,7 +111,7 @@ class Driver:
             [*creations_of(self._results), *self._writes],
             sources=sources,
             asynchronous=True,
-            role=LOOP if isinstance(op, ControlOp) and op.is_loop else FUNCTION,
+            role=LOOP if isinstance(op, ControlOp) and op.is_loop else BRANCH,
         )
         results = self._results
         scheduler.release_held()
@@ -317,21 +317,23 @@ def _failure(error: Exception, call: Call) -> Failure:
 
 def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
     """Return the same memory, failures included, under a variable of its own."""
-    if failure := failure_in(view.prerequisites()):  # It has no shape, and so no memory.
+    is_plain = not (view.steps or view.chunk.shape_variable)
+    if not is_plain and (failure := failure_in(view.prerequisites())):  # So it has no memory.
         shapeless = View.new(view.type)
         for access in creations_of([shapeless]):
             access.record(failure, Progress.DROPPED)
         shadows[view.chunk] = shapeless.chunk
         return shapeless
-    view = view.settled().clone()
+    view = (view if is_plain else view.settled()).clone()
     outer = view.chunk
     if outer not in shadows:
         chunk = shadows[outer] = TrackedChunk(outer.device, outer.dtype, view.chunk_shape())
         chunk.stype = outer.stype
         if outer.buffer is not None:
             chunk.buffer = outer.buffer
-        with lock:  # Others may be writing to other regions.
-            if stains := view.variable.stains:
-                View(chunk, chunk.shape).variable.stains = stains.copy()
+        if outer.variable and outer.variable.stains:
+            with lock:  # Others may be writing to other regions.
+                stains = outer.variable.stains
+                View(chunk, chunk.shape).variable.stains = stains and stains.copy()
     view.chunk = shadows[outer]
     return view

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,24 +26,21 @@ REPORT = Type(REPORT_SHAPE, np.dtype(np.int64), cpu(0))
 PAUSED = -1
 
 
-class Parts(NamedTuple):
-    """A loop, with the arrays that it works on."""
+class Parts:
+    """A loop, with the arrays that it works on. Nothing else holds its variables."""
 
-    call: Call
-    data: Sequence[View]
-    variables: Sequence[View]  # whole chunks that nothing else holds
-    closures: Sequence[View]
-
-    @property
-    def arrays(self) -> list[View]:
-        return [*self.data, *self.variables, *self.closures]
+    def __init__(
+        self, call: Call, data: Sequence[View], variables: Sequence[View], closures: Sequence[View]
+    ) -> None:
+        self.call, self.data, self.variables, self.closures = call, data, variables, closures
+        self.arrays = [*data, *variables, *closures]
 
     def geometry(self) -> tuple[tuple[int, tuple[int, ...] | None], ...]:
         """Return all that a kernel depends on beyond the graphs: each array's base and strides."""
         bases: dict[object, int] = {}
+        pairs = enumerate(self.arrays)
         return tuple(
-            (bases.setdefault(view.chunk, number), view.layout and view.layout.strides)
-            for number, view in enumerate(self.arrays)
+            [(bases.setdefault(x.chunk, i), x.layout and x.layout.strides) for i, x in pairs]
         )
 
     def flatten(self) -> Flat:

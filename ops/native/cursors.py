@@ -29,6 +29,7 @@ class Cursor(NamedTuple):
 
 class Walker:
     step: Any  # the number of the step that the loop is taking
+    turn: Any = INDEX(0)  # the same, of the innermost loop
 
     def __init__(self) -> None:
         self.function = Function()

@@ -96,6 +96,7 @@ class _Lowering(Walker):
             self._block(self._routine.prologue)
         last = function.word(1)
         with function.loop(function.word(0), last) as self.step:
+            self.turn = self.step
             self._block(self._routine.step)
         self._finish(last)
         builder.position_at_end(self._exit)
@@ -134,9 +135,11 @@ class _Lowering(Walker):
                             with arm:
                                 self._block(branch)
                 case Repeat(counter, times, (body,)):
-                    with self.function.loop(INDEX(0), INDEX(times)) as index:
-                        builder.store(index, self.memories[counter.memory], align=1)
+                    outer = self.turn
+                    with self.function.loop(INDEX(0), INDEX(times)) as self.turn:
+                        builder.store(self.turn, self.memories[counter.memory], align=1)
                         self._block(body)
+                    self.turn = outer
 
     def _map(self, target: Place, value: Expression) -> None:
         places = list(dict.fromkeys([*places_in(value), target]))

@@ -90,6 +90,11 @@ def product(walker: Walker, target: Place, left: Place, right: Place) -> None:
     (stack, rows, columns), (height, width) = target.shape, tile_of(target)
     out, a, b = map(walker.cursor, (target, left, right))
     with walker.loop(stack) as layer:
+        if stack > 1:  # To and fro, so that a step begins with what the last one left in the cache.
+            is_odd = walker.builder.trunc(walker.turn, ir.IntType(1))
+            layer = walker.builder.select(
+                is_odd, walker.builder.sub(INDEX(stack - 1), layer), layer
+            )
         for column, lanes in walker.pieces(columns, width):
             for row, count in walker.pieces(rows, height):
                 sums = _tile(

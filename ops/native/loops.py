@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ndflow.engine._failure import Failure
-from ndflow.engine._monitor import lock
+from ndflow.engine._monitor import locked
 from ndflow.engine._operation import Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
@@ -105,14 +105,14 @@ class CpuLoop(LoopKernel):
         if settings.serial or scheduler.recorder or scheduler.postponed:
             return False
         written = [*self.written, *stacks]
-        if any(x.chunk.held for x in self.parts.arrays) or (written and scheduler.held):
+        if written and scheduler.held:
             return False
-        with lock:
-            return all(
-                view.chunk.variable is None or view.chunk.variable.is_free(writing)
-                for views, writing in ((self.parts.arrays, False), (written, True))
-                for view in views
-            )
+        for views, writing in (self.parts.arrays, False), (written, True):
+            for view in views:
+                variable = view.chunk.variable
+                if view.chunk.held or (variable and not locked(variable.is_free, writing)):
+                    return False
+        return True
 
     def _take_steps(self, first: int, last: int, stacks: Sequence[View]) -> Buffer:
         kernel = self._compiled.kernel()
@@ -130,7 +130,7 @@ class CpuLoop(LoopKernel):
         report = np.empty(REPORT_SHAPE, REPORT.dtype)
         buffers = [report, self._scratch, *map(View.buffer, self.parts.arrays)]
         buffers += map(View.buffer_to_overwrite, stacks)
-        words = first, last, is_first, *(buffer.ctypes.data for buffer in buffers)
+        words = first, last, is_first, *[buffer.ctypes.data for buffer in buffers]
         is_brief = (last - first) * self._compiled.cost < _MOST_WITH_THE_GIL
         (kernel.keeping_the_gil if is_brief else kernel)((ctypes.c_int64 * len(words))(*words))
         return report

@@ -28,7 +28,8 @@ from ndflow.ops.loops.statements import (
 from ndflow.storage.layout import Layout
 
 # Rows further apart than this compete for the same few lines of the cache.
-_NEAR_BYTES = 1024
+_NEAR_BYTES = 256
+_FEW_BYTES = 16 << 10  # A matrix this small stays in the cache however it lies.
 
 
 def tile_of(target: Place) -> tuple[int, int]:
@@ -64,7 +65,8 @@ def _arranged(
         yield Fold(target.viewed(Layout.contiguous((stack, 1))), terms, SUM)
         return
     _, row_stride, column_stride = right.layout.strides
-    if column_stride == 1 and abs(row_stride) * target.dtype.itemsize <= _NEAR_BYTES:
+    row_bytes = abs(row_stride) * target.dtype.itemsize
+    if column_stride == 1 and (row_bytes <= _NEAR_BYTES or row_bytes * left.shape[2] <= _FEW_BYTES):
         yield Product(target, left, right)
         return
     width = columns if stack > 1 else min(tile_of(target)[1], columns)
