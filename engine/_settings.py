@@ -75,7 +75,7 @@ def _cache_folder() -> str | None:
 
 class Settings:
     def __init__(self) -> None:
-        self.workers = _usable_cpus()
+        self.workers = self.cores = _usable_cpus()
         self.engine = _engine("NDFLOW_ENGINE", os.environ.get("NDFLOW_ENGINE") or "threaded")
         self.native = _is_on("NDFLOW_NATIVE")
         self.max_pending_ops = DEFAULT_PENDING_OPS

@@ -22,7 +22,7 @@ _LEAST_FIRST_SIDE, _LEAST_SIDE = 64, 1024
 # Both halves of the inner dimension fill a whole result, so it must be this many times the longest.
 _INNER_RATIO = 4
 
-_ROWS, _COLUMNS = -2, -1
+_ROWS, _COLUMNS, _INNER = -2, -1, 0  # A result's axes are counted from its last.
 
 
 class _Product(NamedTuple):
@@ -48,14 +48,12 @@ def _multiply_in_pieces(left: Buffer, right: Buffer, out: Buffer) -> None:
         return
     pieces = [_as_matrices(left, right, out)]
     sums: list[tuple[Buffer, Buffer]] = []  # a result, and the other part of it
-    while 2 * len(pieces) <= most:
-        if (axis := _axis_to_halve(pieces[0], len(pieces))) is not None:
-            pieces = [half for piece in pieces for half in _halve_result(piece, axis)]
-        elif _has_long_inner(pieces[0], len(pieces)):
+    while 2 * len(pieces) <= most and (axis := _axis_to_halve(pieces[0], len(pieces))) is not None:
+        if axis == _INNER:
             pieces = [half for piece in pieces for half in _halve_inner(piece)]
             sums += [(a.out, b.out) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
         else:
-            break
+            pieces = [half for piece in pieces for half in _halve_result(piece, axis)]
     run_pieces(_multiply_piece, pieces, _MOST_PIECES)
     for total, part in reversed(sums):
         total += part
@@ -79,24 +77,34 @@ def _as_matrices(left: Buffer, right: Buffer, out: Buffer) -> _Product:
 
 
 def _axis_to_halve(piece: _Product, count: int) -> int | None:
-    """Return an axis of the result, for each of `count` pieces like this one."""
-    shape = piece.out.shape
-    for axis in range(-len(shape), _ROWS):
-        if shape[axis] % 2 == 0 or shape[axis] > 8:  # The halves are about even.
-            return axis
-    axis = _ROWS if shape[_ROWS] >= shape[_COLUMNS] else _COLUMNS
-    least = _LEAST_FIRST_SIDE if count == 1 else _LEAST_SIDE
-    return axis if shape[axis] >= 2 * least and not _has_long_inner(piece, count) else None
-
-
-def _has_long_inner(piece: _Product, count: int) -> bool:
+    """Return an axis of the result, or `_INNER`, for each of `count` pieces like this one."""
     left, right, out = piece
-    if out.dtype == np.float16:  # NumPy adds its terms in float32, which partial sums would lose.
-        return False
-    # BLAS takes half the time for a matrix by its own transpose, which only these halves keep.
-    is_symmetric = left.__array_interface__ == right.mT.__array_interface__
-    ratio = 1 / _INNER_RATIO if is_symmetric and count == 1 else _INNER_RATIO
-    return bool(left.shape[-1] >= max(ratio * max(out.shape[_ROWS:]), 2))
+    for axis in range(-out.ndim, _ROWS):
+        if out.shape[axis] % 2 == 0 or out.shape[axis] > 8:  # The halves are about even.
+            return axis
+    side = _ROWS if out.shape[_ROWS] >= out.shape[_COLUMNS] else _COLUMNS
+    length = out.shape[side]
+    # NumPy adds float16 terms in float32, which partial sums would lose.
+    inner = 0 if out.dtype == np.float16 else left.shape[-1]
+    if 1 in out.shape[_ROWS:]:
+        # With a vector, nothing is repacked. Each half of the matrix should be one block of memory.
+        outer_step, inner_step = (left if side == _ROWS else right.mT).strides[_ROWS:]
+        is_inner_first = length == 1 or abs(inner_step) > abs(outer_step)
+        if is_inner_first and inner >= 2 * _LEAST_FIRST_SIDE:
+            return _INNER
+        return side if length > 1 else None
+    if inner >= _INNER_RATIO * length:
+        return _INNER
+    # BLAS takes half the time for a matrix by its own transpose, which only inner halves still are.
+    if inner > 1 and _INNER_RATIO * inner >= length and _is_symmetric(piece):
+        return _INNER if count == 1 else None
+    return side if length >= 2 * (_LEAST_FIRST_SIDE if count == 1 else _LEAST_SIDE) else None
+
+
+def _is_symmetric(piece: _Product) -> bool:
+    left, right = piece.left, piece.right.mT
+    is_alike = left.shape == right.shape and left.strides == right.strides
+    return is_alike and left.ctypes.data == right.ctypes.data
 
 
 def _halve_result(piece: _Product, axis: int) -> list[_Product]:

@@ -1,4 +1,8 @@
-"""The CPU's kernel of `sort`. Only the shape decides its pieces, so -0.0 and 0.0 keep one order."""
+"""The CPU's kernel of `sort`.
+
+Where a line is cut decides the order of -0.0 and 0.0 in it. So that follows the shape and the
+machine, as NumPy's own order does, and never the number of workers.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ndflow.engine._parallel import run_pieces
+from ndflow.engine._settings import settings
 from ndflow.storage.pool import Buffer
 
 _LEAST_PIECE = 1 << 16  # elements
-# To cut a line takes a few more passes over it than a sort's own first step does.
 _LEAST_PART_OF_LINE = 1 << 20
 _ENOUGH_PIECES = 16
 
@@ -26,7 +30,9 @@ def sort(source: Buffer, *, out: Buffer, axis: int, **options: Any) -> None:
     run_pieces(np.copyto, zip(pieces, _whole_lines(source, count), strict=True), count)
     # Equal integers cannot be told apart, so for them any sort is stable.
     may_swap = out.dtype.kind in "iu" or not (options["stable"] or _is_stable(options["kind"]))
-    while may_swap and len(pieces) < count and pieces[0].shape[-1] >= 2 * _LEAST_PART_OF_LINE:
+    # A cut takes a few more passes than a sort's own first step, so it pays only for another core.
+    enough = min(count, settings.cores) if may_swap else 0
+    while len(pieces) < enough and pieces[0].shape[-1] >= 2 * _LEAST_PART_OF_LINE:
         pieces = _smaller_and_larger(pieces)
     run_pieces(lambda piece: piece.sort(**options), zip(pieces), len(pieces))
 

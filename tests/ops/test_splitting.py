@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ndflow as nd
+from ndflow.engine._settings import settings
 from ndflow.ops import multiplying, sorting
 from tests.helpers import DEADLINE, assert_same
 
@@ -16,6 +17,7 @@ def tiny_pieces(monkeypatch):
         monkeypatch.setattr(multiplying, name, 2)
     monkeypatch.setattr(sorting, "_LEAST_PIECE", 4)
     monkeypatch.setattr(sorting, "_LEAST_PART_OF_LINE", 4)
+    monkeypatch.setattr(settings, "cores", 16)
     nd.configure(engine="serial")  # Small calls would otherwise run inline.
 
 
