@@ -9,7 +9,10 @@ Invariants:
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import perf_counter_ns
+from typing import TypeVar
 
 from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._recorder import InlineEvent, Recorder
@@ -18,6 +21,8 @@ from ndflow.engine._scope import current_scope
 from ndflow.engine._settings import settings
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import View, creations_of, reads_of
+
+Result = TypeVar("Result")
 
 # Handing more work than this to a worker takes no longer than doing it.
 INLINE_WORK = 8192
@@ -34,6 +39,22 @@ def try_tasks(group: list[Task]) -> bool:
     if settings.serial or scheduler.postponed or is_inside() or _scope().cancelled_by():
         return False
     return locked(_run_if_free, group)
+
+
+def try_function(
+    function: Callable[[], Result | None], reads: Sequence[View], writes: Sequence[View]
+) -> Result | None:
+    """Call a brief, built-in function now, if its arrays are free. None declines."""
+
+    def call_if_free() -> Result | None:
+        is_free = all([_is_free(x, False) for x in reads] + [_is_free(x, True) for x in writes])
+        with suppress(MemoryError):
+            return function() if is_free and not (writes and scheduler.held) else None
+        return None
+
+    if not scheduler.allows_shortcut or is_inside() or _scope().cancelled_by():
+        return None
+    return locked(call_if_free)
 
 
 def _run_if_free(group: list[Task]) -> bool:

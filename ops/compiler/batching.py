@@ -4,14 +4,15 @@ Three kinds leave the loop:
 - a slice of the data times fixed weights, which becomes more data;
 - a value times fixed weights that is only a step output, whose factor is stacked instead;
 - a product that is only added to an outside array, as is the gradient of weights. Both its factors
-  are stacked, and one product then sums over the steps too.
+  are stacked, and one product then sums over the steps too. A sum of a factor's rows, as is the
+  gradient of a bias, goes with it.
 """
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -23,14 +24,15 @@ from ndflow.ops.compiler.simplification import simplified, without_dead_code
 from ndflow.ops.families.elementwise import COPY, UFUNCS
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.families.products import MATMUL
+from ndflow.ops.families.reductions import SUM
 from ndflow.ops.families.views import RESHAPE, STRIDED, TRANSPOSE
 from ndflow.ops.graph import UPDATE, Graph, GraphBuilder, Node
 from ndflow.ops.registry import Call, Op
 from ndflow.ops.shapes import size_of
 from ndflow.ops.values import Type
 
-# What the products of a block of steps read and write should still be in the processor's cache.
-_BLOCK_BYTES = 2 << 20
+# A long loop takes a block of steps at a time, to keep the added stacks within this size.
+_BLOCK_BYTES = 32 << 20
 _LEAST_STEPS = 4
 
 
@@ -43,11 +45,11 @@ class _Weighted(NamedTuple):
 
 
 class _Summand(NamedTuple):
-    """`total += left.T @ right`, with the nodes that compute, add and store it."""
+    """The nodes of `total += term`."""
 
-    left: int
-    right: int
-    nodes: tuple[Node, Node, Node]
+    term: Node
+    addition: Node
+    update: Node
 
 
 def batching_of(call: Call, length: int, memories: Sequence[object]) -> Batching | None:
@@ -84,10 +86,12 @@ class Batching:
         self._before: list[_Weighted] = []
         self._after: list[_Weighted] = []
         self._find_weighted({*fixed, *(slot for node in self._steady for slot in node.outputs)})
-        self._sums = {slot: found for slot in self._finals if (found := self._summands(slot))}
+        self._sums = self._find_sums(self._is_thin)
+        stacked = {x.term.inputs[1] for summands in self._sums.values() for x in summands}
+        self._sums |= self._find_sums(partial(self._sums_rows, stacked))
         self._build_step()
         self.products = [product.node for product in (*self._before, *self._after)]
-        self.products += (x.nodes[0] for summands in self._sums.values() for x in summands)
+        self.products += (x.term for summands in self._sums.values() for x in summands)
         moved = [product.node.outputs[0] for product in (*self._before, *self._after)]
         moved += (slot for factors in self._factors.values() for slot in factors)
         step_bytes = sum(_bytes_of(self._step.types[slot]) for slot in set(moved))
@@ -118,8 +122,11 @@ class Batching:
             return _Weighted(node, right, left)
         return None
 
-    def _summands(self, total: int) -> list[_Summand]:
-        """Return the products that a step adds to a closure, if it uses that for nothing else."""
+    def _find_sums(self, fits: Callable[[Node, int], bool]) -> dict[int, list[_Summand]]:
+        return {slot: found for slot in self._finals if (found := self._summands(slot, fits))}
+
+    def _summands(self, total: int, fits: Callable[[Node, int], bool]) -> list[_Summand]:
+        """Return the terms that a step adds to a closure, if it uses that for nothing else."""
         found, final, outputs = [], self._finals[total], self._body.outputs
         while total != final:
             update = self._readers.get(total)
@@ -128,11 +135,10 @@ class Batching:
             addition = self._private_maker(update.inputs[1])
             if not addition or addition.call.op is not UFUNCS[np.add]:
                 return []
-            product = self._private_maker(addition.inputs[1])
-            if addition.inputs[0] != total or not product or not self._is_thin(product, total):
+            term = self._private_maker(addition.inputs[1])
+            if addition.inputs[0] != total or not term or not fits(term, total):
                 return []
-            left, right = product.inputs
-            found.append(_Summand(left, right, (product, addition, update)))
+            found.append(_Summand(term, addition, update))
             (total,) = update.outputs
         return [] if self._reads[final] or outputs.count(final) > 1 else found
 
@@ -153,6 +159,13 @@ class Batching:
             return fits and 0 < left[1] < min(rows, columns)
         return min(shape) > 1 and left == (rows, 1) and right in ((columns,), (1, columns))
 
+    def _sums_rows(self, stacked: set[int], term: Node, total: int) -> bool:
+        if term.call.op is not SUM or term.inputs[0] not in stacked:
+            return False
+        source, result, whole = (self._body.types[x] for x in (*term.inputs, *term.outputs, total))
+        by_rows = term.call.attributes["axis"] in (0, (0,)) and len(source.shape or ()) == 2
+        return by_rows and result == whole and source.dtype == whole.dtype
+
     def _shape(self, slot: int) -> Any:
         return self._body.types[slot].shape
 
@@ -160,17 +173,19 @@ class Batching:
 
     def _build_step(self) -> None:
         builder = GraphBuilder(self._body.types)
-        summands = {x.nodes[0].outputs: x for found in self._sums.values() for x in found}
+        summands = {x.term.outputs: x for found in self._sums.values() for x in found}
         after = {product.node.outputs: product for product in self._after}
         gone = {product.node.outputs for product in self._before}
-        gone |= {node.outputs for summand in summands.values() for node in summand.nodes}
+        gone |= {node.outputs for summand in summands.values() for node in summand}
         # For each product's result, the slots whose stacks it is computed from.
         self._factors: dict[int, tuple[int, ...]] = {}
         for node in self._body.nodes:
             if node.outputs in after:
                 factors: tuple[int, ...] = (after[node.outputs].varying,)
+            elif node.outputs in summands and node.call.op is SUM:
+                factors = node.inputs
             elif node.outputs in summands:
-                left, right, _ = summands[node.outputs]
+                left, right = node.inputs
                 factors = self._transposed(builder, node, left), right
             else:
                 if node.outputs not in gone:
@@ -211,7 +226,7 @@ class Batching:
 
     # The graph around it.
 
-    @functools.lru_cache(maxsize=16)  # noqa: B019
+    @lru_cache(maxsize=16)  # noqa: B019
     def graph(self, steps: int) -> Graph:
         """Return a graph that takes so many steps, with the inputs and outputs of the `foreach`."""
         builder = GraphBuilder(self._step.types)
@@ -226,18 +241,14 @@ class Batching:
             (factor,) = self._factors[node.outputs[0]]
             stacks[node.outputs[0]] = _weigh(builder, node, stacks[factor], weights)
         for total, summands in self._sums.items():
-            for _, _, (product, addition, update) in summands:
-                factors = zip(self._factors[product.outputs[0]], self._shape(total), strict=True)
-                left, right = (
-                    _add(builder, product, RESHAPE, stacks[slot], shape=(-1, extent))
-                    for slot, extent in factors
-                )
-                left = _add(builder, product, TRANSPOSE, left, axes=(1, 0))
-                builder.keep(
-                    Node(Call(MATMUL, {}, product.call.site), (left, right), product.outputs)
-                )
-                builder.keep(addition)
-                builder.keep(update)
+            for term, addition, update in summands:
+                factors = [stacks[slot] for slot in self._factors[term.outputs[0]]]
+                for node in (
+                    _over_steps(builder, term, factors, self._shape(total)),
+                    addition,
+                    update,
+                ):
+                    builder.keep(node)
         outputs: list[int] = []
         for slot in map(stacks.__getitem__, self._stacked):
             outputs.append(_add(builder, self.products[0], COPY, slot) if slot in outputs else slot)
@@ -292,6 +303,16 @@ def _weigh(builder: GraphBuilder, product: Node, stack: int, weights: int) -> in
     rows = _add(builder, product, RESHAPE, stack, shape=(-1, shape[-1]))
     result = _add(builder, product, MATMUL, rows, weights)
     return _add(builder, product, RESHAPE, result, shape=(*shape[:-1], -1))
+
+
+def _over_steps(builder: GraphBuilder, term: Node, stacks: list[int], shape: Any) -> Node:
+    """Return the node that gives the sum of a term over all the steps."""
+    pairs = zip(stacks, shape[-len(stacks) :], strict=True)
+    rows = [_add(builder, term, RESHAPE, stack, shape=(-1, extent)) for stack, extent in pairs]
+    if term.call.op is SUM:
+        return term._replace(inputs=tuple(rows))
+    left = _add(builder, term, TRANSPOSE, rows[0], axes=(1, 0))
+    return Node(Call(MATMUL, {}, term.call.site), (left, rows[1]), term.outputs)
 
 
 def _add(builder: GraphBuilder, product: Node, op: Op, *inputs: int, **attributes: Any) -> int:

@@ -12,6 +12,7 @@ from ndflow.ops.compiler.explanation import explain
 from ndflow.ops.compiler.invariants import with_constants
 from ndflow.ops.compiler.simplification import simplified
 from ndflow.ops.control.binding import Binding, Function, Signature, record
+from ndflow.ops.control.brief import try_inline
 from ndflow.ops.control.driver import Driver
 from ndflow.ops.control.kernels import COMPILED
 from ndflow.ops.evaluation import evaluate, redrawn
@@ -100,12 +101,17 @@ class CapturedFunction:
             # Its calls go on the tape one by one, as the plain function's would.
             results = list(map(dispatch.copy, evaluate(redrawn(graph), inputs)[: len(self._kinds)]))
         else:
-            call = Call(COMPILED, self._attributes, user_site())
-            writes = [*(arguments[position] for position in self._written), *self._writes]
-            for view in writes:
-                dispatch.announce_write(view, COMPILED.name, call.site, is_whole=False)
-            driver = Driver(call, dispatch.as_views(inputs))
-            driver.keys = keys.renewed(graph.keys)
-            results = driver.push([*arguments, *self._reads], writes)
+            results = self._start(arguments, dispatch.as_views(inputs))
         pairs = zip(results, self._kinds, strict=True)
         return [value if value.kind is kind else value.with_kind(kind) for value, kind in pairs]
+
+    def _start(self, arguments: Sequence[View], inputs: list[View]) -> list[View]:
+        writes = [*(arguments[position] for position in self._written), *self._writes]
+        for view in writes:
+            dispatch.announce_write(view, COMPILED.name, is_whole=False)
+        results = try_inline(self._attributes["optimised"], len(self._kinds), inputs)
+        if results is not None:
+            return results
+        driver = Driver(Call(COMPILED, self._attributes, user_site()), inputs)
+        driver.keys = keys.renewed(self._graph.keys)
+        return driver.push([*arguments, *self._reads], writes)

@@ -101,7 +101,7 @@ def _in_blocks(
     operands: Sequence[View],
     closures: Sequence[View],
 ) -> Steps[list[View]]:
-    """Run a `foreach` a block of steps at a time. One block's products overlap another's steps."""
+    """Run a `foreach` a block of steps at a time, with its products outside the loop."""
     driver.is_hot = True
     count, types = driver.call.attributes["data_count"], driver.interface.results
     data, states = operands[:count], list(operands[count:])

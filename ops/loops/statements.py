@@ -16,6 +16,8 @@ from ndflow.storage.pool import DType
 
 # In place of a temporary's number: the number of the step that the loop is taking.
 STEP = -1
+# Likewise, which part of the rows this call of the kernel works on.
+PART = -2
 
 
 class Unsuitable(Exception):

@@ -10,7 +10,6 @@ from llvmlite import ir
 
 from ndflow.ops.loops.numbers import INTEGER
 from ndflow.ops.loops.statements import (
-    STEP,
     Place,
 )
 from ndflow.ops.native.lanes import Lanes, element_type
@@ -28,13 +27,13 @@ class Cursor(NamedTuple):
 
 
 class Walker:
-    step: Any  # the number of the step that the loop is taking
-    turn: Any = INDEX(0)  # the same, of the innermost loop
+    turn: Any = INDEX(0)  # the number of the step that the innermost loop is taking
 
     def __init__(self) -> None:
         self.function = Function()
         self.builder = self.function.builder
         self.memories: dict[int, Any] = {}  # the address of each argument and temporary
+        self.counters: dict[int, Any] = {}  # the values of `STEP` and `PART`
 
     def constant(self, number: float, dtype: DType, width: int) -> Lanes:
         return Lanes(self.builder, ir.VectorType(element_type(dtype), width)(None), dtype).constant(
@@ -102,10 +101,8 @@ class Walker:
         size = place.dtype.itemsize
         address = self.moved(self.memories[place.memory], place.layout.offset * size)
         for memory, stride in place.moves:
-            index = (
-                self.step
-                if memory == STEP
-                else self.function.load_element(self.memories[memory], INTEGER)
+            index = self.counters.get(memory) or self.function.load_element(
+                self.memories[memory], INTEGER
             )
             address = self.moved(address, stride * size, index)
         return Cursor(address, self.strides(place), place.dtype)

@@ -1,7 +1,8 @@
 """Lowering a loop's `Routine` to LLVM IR.
 
 The words that the kernel takes are the first step, the end of the steps, whether to run the
-prologue, and the addresses of the report, of the temporaries and of each argument.
+prologue, the part of the rows, and the addresses of the report, of the temporaries and of each
+argument.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from llvmlite import ir
 
 from ndflow.ops.loops.numbers import BOOL
 from ndflow.ops.loops.statements import (
+    PART,
+    STEP,
     Apply,
     Block,
     Branch,
@@ -74,8 +77,9 @@ class _Lowering(Walker):
         super().__init__()
         self._routine = routine
         function, builder = self.function, self.builder
-        self._report, scratch = function.pointer(3), function.pointer(4)
-        self.memories = {x: function.pointer(5 + x) for x in range(routine.arguments)}
+        self._report, scratch = function.pointer(4), function.pointer(5)
+        self.counters[PART] = function.word(3)
+        self.memories = {x: function.pointer(6 + x) for x in range(routine.arguments)}
         for memory, offset in scratch_offsets(routine, VECTOR_BYTES)[0].items():
             self.memories[memory] = self.moved(scratch, offset)
         # LLVM keeps a local in registers. What outlives a step is copied in, and out at the end.
@@ -95,8 +99,8 @@ class _Lowering(Walker):
         with builder.if_then(builder.icmp_signed("!=", function.word(2), INDEX(0))):
             self._block(self._routine.prologue)
         last = function.word(1)
-        with function.loop(function.word(0), last) as self.step:
-            self.turn = self.step
+        with function.loop(function.word(0), last) as self.turn:
+            self.counters[STEP] = self.turn
             self._block(self._routine.step)
         self._finish(last)
         builder.position_at_end(self._exit)
@@ -125,10 +129,10 @@ class _Lowering(Walker):
                         for position, place in enumerate(values, start=2):
                             word = Cursor(self.moved(self._report, 8 * position), (), place.dtype)
                             self.store(word, self.load(self.cursor(place), 1))
-                        self._finish(self.step, check)
+                        self._finish(self.counters[STEP], check)
                 case Test(condition):
                     with builder.if_then(builder.not_(self._truth(condition)), likely=False):
-                        self._finish(self.step)
+                        self._finish(self.counters[STEP])
                 case Branch(condition, blocks):
                     with builder.if_else(self._truth(condition)) as arms:
                         for arm, branch in zip(arms, blocks, strict=True):

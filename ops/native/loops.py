@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ndflow.engine._failure import Failure
-from ndflow.engine._monitor import locked
+from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._operation import Operation
+from ndflow.engine._parallel import run_pieces
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.ops.compiler.effects import is_view
 from ndflow.ops.loops.kernel import PAUSED, REPORT, REPORT_SHAPE, LoopKernel, Parts
 from ndflow.ops.loops.numbers import BOOL, INTEGER, call
 from ndflow.ops.loops.passes import fuse, hoist, hoist_inner, in_every_block
+from ndflow.ops.loops.rows import share_rows
 from ndflow.ops.loops.statements import (
     Block,
     Branch,
@@ -46,6 +49,9 @@ if TYPE_CHECKING:
 # In nanoseconds.
 _LAUNCH = 2_000_000
 _MOST_WITH_THE_GIL = 50_000
+# Pushing a compiled function holds the GIL for about this long in all.
+_MOST_IN_THE_CALLER = 300_000
+_LEAST_TO_SHARE = 5000  # of a step
 _MOST_UNMETERED = 20  # A branch that takes no longer is not worth counting.
 _BYTE = np.dtype(np.int8)
 
@@ -55,13 +61,16 @@ class _Compiled:
 
     def __init__(self, parts: Parts, *, is_loop: bool) -> None:
         flat = parts.flatten()
-        if is_loop:  # A group's parts were checked as it was formed.
-            checked_cost(flat.routine.step)
-        routine = hoist_inner(panels.arrange(flat.routine))
+        routine, self.shares = flat.routine, 1
+        # A group's nodes were checked as it was formed.
+        if is_loop and checked_cost(routine.step) > _LEAST_TO_SHARE:
+            routine, self.shares = share_rows(hoist(routine), settings.workers_per_queue)
+        routine = hoist_inner(panels.arrange(routine))
         routine = fuse(hoist(routine) if is_loop else routine)
         self.cost = cost_of(routine.step) + 1
         self.flat = flat._replace(routine=_metered(routine) if is_loop else routine)
         self.scratch_bytes = scratch_offsets(self.flat.routine, VECTOR_BYTES)[1]
+        self.last_time = math.inf  # of a launch
         self._kernel: Kernel | None = None
 
     def kernel(self) -> Kernel:
@@ -70,11 +79,15 @@ class _Compiled:
         return self._kernel
 
 
+def _key_of(parts: Parts) -> Hashable:
+    return parts.geometry(), settings.workers_per_queue
+
+
 class CpuLoop(LoopKernel):
     _is_loop = True
 
     def __init__(self, parts: Parts) -> None:
-        known, key = parts.call.attributes["body"].notes, parts.geometry()
+        known, key = parts.call.attributes["body"].notes, _key_of(parts)
         if key not in known:
             try:
                 known[key] = _Compiled(parts, is_loop=self._is_loop)
@@ -85,7 +98,7 @@ class CpuLoop(LoopKernel):
         self._compiled: _Compiled = known[key]
         super().__init__(parts, self._compiled.flat)
         self.most_steps = max(int(_LAUNCH / self._compiled.cost), 1)
-        self._scratch: Buffer | None = None
+        self._scratches: list[Buffer] = []  # one for each share of the rows
 
     def start(self, first: int, last: int, stacks: Sequence[View]) -> View:
         if self._may_run_here(stacks):
@@ -115,24 +128,33 @@ class CpuLoop(LoopKernel):
         return True
 
     def _take_steps(self, first: int, last: int, stacks: Sequence[View]) -> Buffer:
-        kernel = self._compiled.kernel()
-        began = time.thread_time_ns()  # Not the clock, which would count the wait for the GIL.
-        report = self._launch(kernel, first, last, stacks)
-        taken = max(time.thread_time_ns() - began, 1)
-        steps = int(report[0]) - first
-        self.most_steps = max(min(steps * _LAUNCH // taken, 8 * self.most_steps), 1)
+        report = self._launch(first, last, stacks)
+        steps = (int(report[0]) - first) * _LAUNCH // self._compiled.last_time
+        self.most_steps = max(min(int(steps), 8 * self.most_steps), 1)
         return report
 
-    def _launch(self, kernel: Kernel, first: int, last: int, stacks: Sequence[View]) -> Buffer:
-        is_first = self._scratch is None
-        if self._scratch is None:
-            self._scratch = pool_of(self.device).allocate((self._compiled.scratch_bytes,), _BYTE)
+    def _launch(self, first: int, last: int, stacks: Sequence[View]) -> Buffer:
+        compiled, is_first = self._compiled, not self._scratches
+        kernel = compiled.kernel()
+        if is_first:
+            allocate, shape = pool_of(self.device).allocate, (compiled.scratch_bytes,)
+            self._scratches = [allocate(shape, _BYTE) for _ in range(compiled.shares)]
         report = np.empty(REPORT_SHAPE, REPORT.dtype)
-        buffers = [report, self._scratch, *map(View.buffer, self.parts.arrays)]
-        buffers += map(View.buffer_to_overwrite, stacks)
-        words = first, last, is_first, *[buffer.ctypes.data for buffer in buffers]
-        is_brief = (last - first) * self._compiled.cost < _MOST_WITH_THE_GIL
-        (kernel.keeping_the_gil if is_brief else kernel)((ctypes.c_int64 * len(words))(*words))
+        buffers = [*map(View.buffer, self.parts.arrays), *map(View.buffer_to_overwrite, stacks)]
+        addresses = [buffer.ctypes.data for buffer in buffers]
+        keeps_gil = is_inside() or (last - first) * compiled.cost < _MOST_WITH_THE_GIL
+        function = kernel.keeping_the_gil if keeps_gil else kernel
+
+        def take(part: int, scratch: Buffer) -> None:
+            words = first, last, is_first, part, report.ctypes.data, scratch.ctypes.data, *addresses
+            function((ctypes.c_int64 * len(words))(*words))
+
+        began = time.thread_time_ns()  # Not the clock, which would count the wait for the GIL.
+        if compiled.shares == 1:
+            take(0, self._scratches[0])
+        else:
+            run_pieces(take, enumerate(self._scratches), compiled.shares)
+        compiled.last_time = max(time.thread_time_ns() - began, 1)
         return report
 
 
@@ -144,13 +166,31 @@ class CpuGroup(CpuLoop):
     def __init__(self, call: Call, inputs: Sequence[View]) -> None:
         super().__init__(Parts(call, (), (), inputs))
 
+    @classmethod
+    def if_brief(cls, call: Call, inputs: Sequence[View]) -> CpuGroup | None:
+        """Return the group if its last launch was brief, and it cannot fail after a write."""
+        if any(view.steps for view in inputs):
+            return None
+        known = call.attributes["body"].notes.get(_key_of(Parts(call, (), (), inputs)))
+        if not isinstance(known, _Compiled) or known.last_time > _MOST_IN_THE_CALLER:
+            return None
+        return (
+            None
+            if known.flat.checks and call.attributes["interface"].written
+            else cls(call, inputs)
+        )
+
+    def compute_or_decline(self) -> list[View] | None:
+        results = list(map(View.new, self.parts.call.attributes["interface"].results))
+        return None if self._launch(0, 1, results)[1] else results
+
     def compute(self, fail: Callable[[Failure, int | None], None]) -> list[View]:
         """Start the group and return its outputs. `fail` stops whatever is younger than an age."""
         attributes = self.parts.call.attributes
         results = list(map(View.new, attributes["interface"].results))
 
         def function(age: int | None = None) -> None:
-            outcome = self.outcome(self._launch(self._compiled.kernel(), 0, 1, results))
+            outcome = self.outcome(self._launch(0, 1, results))
             if isinstance(outcome, Failure):
                 fail(outcome, age)
 

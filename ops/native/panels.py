@@ -48,8 +48,8 @@ def arrange(routine: Routine) -> Routine:
         parts = (_arranged(*x, temporaries) if isinstance(x, Product) else [x] for x in block)
         return tuple(statement for part in parts for statement in part)
 
-    step = in_every_block(routine.step, rewrite)
-    return routine._replace(temporaries=tuple(temporaries.sizes), step=step)
+    prologue, step = (in_every_block(x, rewrite) for x in (routine.prologue, routine.step))
+    return Routine(routine.arguments, tuple(temporaries.sizes), prologue, step)
 
 
 def _arranged(
