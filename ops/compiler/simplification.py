@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from ndflow.ops.compiler.effects import Effects, is_view
+from ndflow.ops.families.elementwise import COPY
 from ndflow.ops.graph import Graph, Node, PlannedOp, remembered
 from ndflow.ops.shapes import is_fixed
 
@@ -18,8 +19,9 @@ def simplified(graph: Graph) -> Graph:
 
 
 def without_repeats(graph: Graph) -> Graph:
-    """Give the readers of a repeated call the result of the first one."""
+    """Give the readers of a repeated call the first result, and those of a copy its source."""
     effects = Effects(graph)
+    changing = graph.inputs if any(map(effects.writes_input, graph.nodes)) else ()
     seen: dict[Hashable, tuple[int, ...]] = {}
     equals: dict[int, int] = {}
     replaced: dict[int, int] = {}
@@ -28,6 +30,12 @@ def without_repeats(graph: Graph) -> Graph:
         node = node._replace(inputs=tuple(replaced.get(slot, slot) for slot in node.inputs))
         if effects.writes_input(node):
             seen.clear()
+        if (
+            _is_needless_copy(graph, effects, node)
+            and effects.memory(node.inputs[0]) not in changing
+        ):
+            replaced[node.outputs[0]] = node.inputs[0]
+            continue
         key = _key(graph, node, equals)
         if key is None or any(map(effects.is_overwritten, () if is_view(node) else node.outputs)):
             nodes.append(node)
@@ -40,6 +48,14 @@ def without_repeats(graph: Graph) -> Graph:
         else:
             replaced.update(zip(node.outputs, first, strict=True))
     return attrs.evolve(graph, nodes=tuple(nodes))
+
+
+def _is_needless_copy(graph: Graph, effects: Effects, node: Node) -> bool:
+    if node.call.op is not COPY or not effects.cannot_fail(node):
+        return False
+    (source,), (copy,) = node.inputs, node.outputs
+    is_alike = graph.types[source] == graph.types[copy] and effects.version(source) == source
+    return is_alike and not (effects.is_overwritten(source) or effects.must_be_own(copy))
 
 
 def _key(graph: Graph, node: Node, equals: dict[int, int]) -> Hashable | None:

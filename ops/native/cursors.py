@@ -108,8 +108,6 @@ class Walker:
         return Cursor(address, self.strides(place), place.dtype)
 
     def moved(self, address: Any, stride: int, count: Any = INDEX(1)) -> Any:  # noqa: B008
-        if isinstance(count, ir.Constant):  # Fewer instructions compile sooner.
-            count, stride = None, stride * count.constant
         return self.function.advance(address, count, INDEX(stride)) if stride else address
 
     def at(self, cursor: Cursor, *indices: Any) -> Cursor:

@@ -25,6 +25,13 @@ def element_type(dtype: DType) -> Any:
     return ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
 
 
+class Spelled(ir.FormattedConstant):  # type: ignore[misc]
+    """A vector constant in LLVM's short form. Writing out every lane slows a compilation."""
+
+    def __init__(self, type: Any, text: str) -> None:
+        self.type, self.constant = type, text
+
+
 class Lanes:
     """A vector of elements of one dtype. Its operators add instructions through `builder`."""
 
@@ -39,7 +46,7 @@ class Lanes:
 
     def constant(self, number: float) -> Lanes:
         element = float(self.dtype.type(number)) if self.is_float else int(number)
-        return self._like(ir.Constant(self.value.type, [element] * self.value.type.count))
+        return self._like(Spelled(self.value.type, f"splat ({self.value.type.element(element)})"))
 
     def __add__(self, other: Operand) -> Lanes:
         return self._binary("fadd" if self.is_float else "add", other)

@@ -8,6 +8,8 @@ argument.
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -28,6 +30,7 @@ from ndflow.ops.loops.statements import (
     Product,
     Repeat,
     Routine,
+    Statement,
     Test,
     places_in,
     scratch_offsets,
@@ -41,7 +44,10 @@ from ndflow.ops.native.cursors import Cursor, Walker
 from ndflow.ops.native.functions import lanes_in_loop
 from ndflow.ops.native.lanes import Lanes
 from ndflow.ops.native.memory import INDEX
-from ndflow.ops.native.program import VECTOR_BYTES
+from ndflow.ops.native.program import VECTOR_BYTES, merge_axes
+
+_MOST_PLACES = 32
+_LONG_ROW = 64
 
 
 def lower(routine: Routine) -> str:
@@ -70,6 +76,36 @@ def _residents(routine: Routine) -> dict[int, int]:
         if len(counts) == 1:
             sizes[base] = counts.pop() * places[0].dtype.itemsize
     return {memory: size for memory, size in sizes.items() if 0 < size <= VECTOR_BYTES}
+
+
+def _joined(block: Block) -> list[Statement | list[Map]]:
+    """Gather the neighbouring maps that can share their loops."""
+    joined: list[Any] = []
+    for statement in block:
+        if not isinstance(statement, Map):
+            joined.append(statement)
+        elif joined and isinstance(joined[-1], list) and _may_join(joined[-1], statement):
+            joined[-1].append(statement)
+        else:
+            joined.append([statement])
+    return joined
+
+
+def _may_join(maps: list[Map], other: Map) -> bool:
+    # A single element may be an index, which has to be stored before its place is found.
+    if other.target.shape != maps[0].target.shape or other.target.size == 1:
+        return False
+    places = _places_of([*maps, other])
+    bases = Counter(place.base for place in places)
+    if len(places) > _MOST_PLACES or any(bases[x.target.base] > 1 for x in (*maps, other)):
+        return False
+    sides = _places_of(maps), _places_of([other]), places
+    loops = [merge_axes(other.target.shape, [x.layout.strides for x in side])[0] for side in sides]
+    return loops[0][-1] == loops[1][-1] == loops[2][-1] or loops[2][-1] >= _LONG_ROW
+
+
+def _places_of(maps: Sequence[Map]) -> list[Place]:
+    return list(dict.fromkeys(x for target, value in maps for x in (target, *places_in(value))))
 
 
 class _Lowering(Walker):
@@ -116,10 +152,10 @@ class _Lowering(Walker):
 
     def _block(self, block: Block) -> None:
         builder = self.builder
-        for statement in block:
+        for statement in _joined(block):
             match statement:
-                case Map():
-                    self._map(*statement)
+                case list():
+                    self._maps(statement)
                 case Product():
                     loop_sums.product(self, *statement)
                 case Fold():
@@ -145,20 +181,30 @@ class _Lowering(Walker):
                         self._block(body)
                     self.turn = outer
 
-    def _map(self, target: Place, value: Expression) -> None:
-        places = list(dict.fromkeys([*places_in(value), target]))
-        widest = max(term.dtype.itemsize for term in (target, *terms(value)))
-        for cursors, width in self.vectors(target.shape, places, VECTOR_BYTES // max(widest, 4)):
+    def _maps(self, maps: Sequence[Map]) -> None:
+        """Emit one loop nest, in which what has been loaded or stored stays in registers."""
+        places = _places_of(maps)
+        widest = max(x.dtype.itemsize for target, value in maps for x in (target, *terms(value)))
+        for cursors, width in self.vectors(places[0].shape, places, VECTOR_BYTES // max(widest, 4)):
             by_place = dict(zip(places, cursors, strict=True))
-            result = self._value(value, by_place, width).astype(target.dtype)
-            self.store(by_place[target], result)
+            known: dict[Expression, Lanes] = {}
+            for target, value in maps:
+                result = self._value(value, by_place, width, known).astype(target.dtype)
+                self.store(by_place[target], result)
+                known[target] = result
 
     def _truth(self, condition: Expression) -> Any:
         cursors = {place: self.cursor(place) for place in places_in(condition)}
-        truth = self._value(condition, cursors, 1).astype(BOOL)
+        truth = self._value(condition, cursors, 1, {}).astype(BOOL)
         return self.builder.extract_element(truth.value, INDEX(0))
 
-    def _value(self, value: Expression, cursors: dict[Place, Cursor], width: int) -> Lanes:
+    def _value(
+        self,
+        value: Expression,
+        cursors: dict[Place, Cursor],
+        width: int,
+        known: dict[Expression, Lanes],
+    ) -> Lanes:
         match value:
             case Constant(number, dtype):
                 return self.constant(number, dtype, width)
@@ -166,5 +212,9 @@ class _Lowering(Walker):
                 pairs = zip(operands, computed, strict=True)
                 function, _ = lanes_in_loop(op)
                 assert function is not None
-                return function(*[self._value(x, cursors, width).astype(to) for x, to in pairs])
-        return self.load(cursors[value], width)
+                return function(
+                    *[self._value(x, cursors, width, known).astype(to) for x, to in pairs]
+                )
+        if value not in known:
+            known[value] = self.load(cursors[value], width)
+        return known[value]

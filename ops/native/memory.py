@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ndflow.ops.native.lanes import Lanes, element_type
+from ndflow.ops.native.lanes import Lanes, Spelled, element_type
 from ndflow.ops.native.program import Stride
 from ndflow.storage.pool import DType
 
@@ -35,13 +35,18 @@ class Function:
         self.words = function.args[0]
 
     def word(self, position: int) -> Any:
-        return self.builder.load(self.advance(self.words, None, INDEX(8 * position)), typ=INDEX)
+        return self.builder.load(self.advance(self.words, INDEX(position), INDEX(8)), typ=INDEX)
 
     def pointer(self, position: int) -> Any:
         return self.builder.inttoptr(self.word(position), ir.PointerType())
 
     def advance(self, address: Any, count: Any, stride: Any) -> Any:
-        offset = stride if count is None else self.builder.mul(count, stride)
+        is_known = isinstance(count, ir.Constant) and isinstance(stride, ir.Constant)
+        offset = (
+            INDEX(count.constant * stride.constant) if is_known else self.builder.mul(count, stride)
+        )
+        if is_known and not offset.constant:
+            return address
         return self.builder.gep(address, [offset], source_etype=ir.IntType(8))
 
     def copy(self, target: Any, source: Any, size: int) -> None:
@@ -69,7 +74,7 @@ class Function:
     def repeat(self, element: Any, dtype: DType, width: int) -> Lanes:
         """Return an element, as it was loaded, in every lane."""
         builder, vector = self.builder, ir.VectorType(element.type, width)
-        value = builder.insert_element(vector(ir.Undefined), element, _LANE(0))
+        value = builder.insert_element(Spelled(vector, "undef"), element, _LANE(0))
         value = builder.shuffle_vector(value, value, ir.VectorType(_LANE, width)([0] * width))
         return Lanes(builder, value, _in_memory(dtype)).astype(dtype)
 
@@ -79,7 +84,7 @@ class Function:
         if kind is Stride.CONTIGUOUS:
             value = builder.load(address, align=1, typ=vector)
         elif kind is Stride.SCATTERED:
-            value = vector(ir.Undefined)
+            value = Spelled(vector, "undef")
             for lane in range(width):
                 element = self.load_element(self.advance(address, INDEX(lane), stride), dtype)
                 value = builder.insert_element(value, element, _LANE(lane))

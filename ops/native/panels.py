@@ -38,7 +38,9 @@ def tile_of(target: Place) -> tuple[int, int]:
 
     rows, is_wide = target.shape[1], "+avx512f" in host()[1]
     width = 256 if rows == 1 or is_wide else 128 if rows < 4 else 64
-    return min(rows, 4 if rows in (8, 16) else 6), width // target.dtype.itemsize
+    # Rows that are left over would need code of their own.
+    height = next((count for count in (6, 5, 4) if rows % count == 0), 6)
+    return min(rows, height), width // target.dtype.itemsize
 
 
 def arrange(routine: Routine) -> Routine:
