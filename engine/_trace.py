@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter_ns
 
-from ndflow.engine._chrome import write_chrome_trace
 from ndflow.engine._recorder import Event, Recorder
 from ndflow.engine._scheduler import scheduler
 
@@ -50,6 +49,8 @@ def tracing(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
     Leaving the block does not wait, so wait for your results inside it: an operation that has
     not run by then is marked as unfinished.
     """
+    from ndflow.engine._chrome import write_chrome_trace  # It brings in `json`.
+
     file = None if path is None else Path(path).absolute()
     if file and not file.parent.is_dir():
         raise FileNotFoundError(f"tracing: cannot write {path}: its folder does not exist")

@@ -3,6 +3,8 @@
 The names in `__all__` are the public API; all else is private.
 """
 
+import typing as _typing
+
 from numpy import (
     bool,
     complex64,
@@ -25,10 +27,8 @@ from numpy import (
     uint64,
 )
 
-from ndflow import autograd, engine, linalg, nn, random, sparse
+from ndflow import _on_demand, autograd, engine, linalg, nn, random, sparse
 from ndflow._access import access
-from ndflow._compile import compile
-from ndflow._control import cond, foreach, while_loop
 from ndflow._functions.creation import (
     arange,
     array,
@@ -153,8 +153,6 @@ from ndflow._functions.shaping import (
     swapaxes,
     transpose,
 )
-from ndflow._grad import grad, value_and_grad
-from ndflow._graph import Graph, symbol
 from ndflow._ndarray import NDArray
 from ndflow._push import push, push_async
 from ndflow._register import register_op
@@ -165,6 +163,14 @@ from ndflow.engine._lifecycle import configure
 from ndflow.engine._trace import tracing
 from ndflow.engine._waits import drain, waitall
 from ndflow.storage.device import cpu, devices, empty_cache, gpu, memory_stats
+
+if _typing.TYPE_CHECKING:
+    from ndflow._compile import compile
+    from ndflow._control import cond, foreach, while_loop
+    from ndflow._grad import grad, value_and_grad
+    from ndflow._graph import Graph, symbol
+else:
+    __getattr__, __dir__ = _on_demand.load, _on_demand.list_names
 
 __version__ = "0.1.0"
 

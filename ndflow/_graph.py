@@ -1,9 +1,12 @@
-"""Symbols, and the graphs that are built from them."""
+"""Symbols, and the graphs that are built from them.
+
+`ops.graphs` is imported where it is used. Few programs need it, and it is slow to import.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,11 +23,6 @@ from ndflow._ndarray import NDArray, wrap
 from ndflow.engine._site import user_site
 from ndflow.ops import capture, dispatch
 from ndflow.ops.graph import Program
-from ndflow.ops.graphs import files, running
-from ndflow.ops.graphs.dot import to_dot
-from ndflow.ops.graphs.inference import Inference
-from ndflow.ops.graphs.listing import Listing
-from ndflow.ops.graphs.text import to_text
 from ndflow.ops.inference import CSR, SPARSE
 from ndflow.ops.plans import refuse_sparse_on_gpu
 from ndflow.ops.registry import named
@@ -34,6 +32,10 @@ from ndflow.ops.values import Kind, Type, Value
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 from ndflow.storage.sparse import check_shape
+
+if TYPE_CHECKING:
+    from ndflow.ops.graphs.files import Path
+    from ndflow.ops.graphs.inference import Inference
 
 
 def symbol(
@@ -95,17 +97,23 @@ class Graph:
         """The names of the inputs, in the order in which they were made."""
         return list(self._program.names)
 
-    def save(self, path: files.Path) -> None:
+    def save(self, path: Path) -> None:
         """Wait for the arrays that the graph holds, and write it and them to one file."""
+        from ndflow.ops.graphs import files
+
         files.save(self._program, path)
 
     @classmethod
-    def load(cls, path: files.Path, device: Device | None = None) -> Graph:
+    def load(cls, path: Path, device: Device | None = None) -> Graph:
         """Return a saved graph: on `device`, or else on the devices that it was saved from."""
+        from ndflow.ops.graphs import files
+
         return cls._of(files.load(path, device))
 
     def __call__(self, /, *positional: Any, **arrays: ArrayLike) -> list[NDArray]:
         """Run the graph on an array for each input, and return new arrays, at once."""
+        from ndflow.ops.graphs import running
+
         graph, names, _ = self._program
         if positional:
             raise TypeError(f"Graph: pass the inputs by name; they are {self.inputs}")
@@ -123,7 +131,7 @@ class Graph:
     def infer_shape(self, /, **known: Any) -> tuple[dict[str, Shape], list[Shape]]:
         """Return the shapes of the inputs and of the outputs, with None for what is not forced."""
         given = self._given("infer_shape", known, _optional_shape)
-        inference = Inference(self._program, shapes=given)
+        inference = self._infer(shapes=given)
         return inference.ends(inference.shapes)
 
     def infer_dtype(
@@ -131,21 +139,30 @@ class Graph:
     ) -> tuple[dict[str, DType | None], list[DType | None]]:
         """Like `infer_shape`, for dtypes."""
         given = self._given("infer_dtype", known, optional_dtype)
-        inference = Inference(self._program, dtypes=given)
+        inference = self._infer(dtypes=given)
         return inference.ends(inference.dtypes)
 
     def infer_stype(self, /, **known: str | None) -> tuple[dict[str, str | None], list[str | None]]:
         """Like `infer_shape`, for storage types. An op takes an unknown input to be dense."""
         given = self._given("infer_stype", known, _optional_stype)
-        inference = Inference(self._program, stypes=given)
+        inference = self._infer(stypes=given)
         return inference.ends(inference.stypes)
 
     def to_dot(self) -> str:
         """Return the graph in Graphviz's DOT language, with a cluster for each function."""
-        return to_dot(Listing(self._program))
+        from ndflow.ops.graphs import dot, listing
+
+        return dot.to_dot(listing.Listing(self._program))
 
     def __repr__(self) -> str:
-        return to_text(Listing(self._program))
+        from ndflow.ops.graphs import listing, text
+
+        return text.to_text(listing.Listing(self._program))
+
+    def _infer(self, **given: Any) -> Inference:
+        from ndflow.ops.graphs.inference import Inference
+
+        return Inference(self._program, **given)
 
     def _check_names(self, caller: str, given: Collection[str]) -> None:
         if extra := sorted(set(given).difference(self._program.names)):

@@ -9,10 +9,10 @@ Invariant: the counts are `itertools.count` objects, whose steps are atomic, so 
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
 import threading
+from _blake2 import blake2b  # It is `hashlib`'s, without the wait for OpenSSL to load.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,7 +51,7 @@ class Stream:
         """Most branches never draw, so a branch is hashed only when it does."""
         seed = self._seed
         if not isinstance(seed, int):
-            digest = hashlib.blake2b(b"%x/%x" % seed, digest_size=16).digest()
+            digest = blake2b(b"%x/%x" % seed, digest_size=16).digest()
             seed = self._seed = int.from_bytes(digest)
         return seed
 

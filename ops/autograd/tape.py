@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from ndflow.ops import capture, dispatch
-from ndflow.ops.autograd.branches import BranchNode
 from ndflow.ops.autograd.calls import CallNode, SparseViewNode, WriteNode, kept_by
 from ndflow.ops.autograd.history import history_of, origin_of, replaying, set_maker, use_of
-from ndflow.ops.autograd.loops import LoopNode
-from ndflow.ops.control.binding import Binding, Signature
-from ndflow.ops.control.kernels import COND
 from ndflow.ops.registry import Call, Op, ViewOp
 from ndflow.ops.values import Value
+
+if TYPE_CHECKING:
+    from ndflow.ops.control.binding import Binding, Signature
 
 
 class Tape:
@@ -70,6 +70,11 @@ class Tape:
         self, binding: Binding, call: Call, operands: Sequence[Value], results: Sequence[Signature]
     ) -> Sequence[Value]:
         """Apply a control-flow op, and record it."""
+        # These bring in all of control flow, which is loaded only for a program that uses it.
+        from ndflow.ops.autograd.branches import BranchNode
+        from ndflow.ops.autograd.loops import LoopNode
+        from ndflow.ops.control.kernels import COND
+
         self.check_write(call.op.name, binding.regions(written=True))
         node = (BranchNode if call.op is COND else LoopNode)(binding, call, operands)
         return node.apply(binding, call, operands, results)

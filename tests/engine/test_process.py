@@ -21,6 +21,17 @@ def test_import_starts_no_thread_and_loads_nothing_heavy():
     assert result.stdout == "1 set()\n"
 
 
+def test_the_compiler_is_loaded_when_a_name_needs_it():
+    result = run_python("""
+        import sys
+        loaded = lambda: [f"ndflow.ops.{name}" in sys.modules for name in ("control", "graphs")]
+        print(loaded(), set(nd.__all__) - set(dir(nd)), hasattr(nd, "missing"))
+        from ndflow import *
+        print(loaded(), foreach is nd.foreach)
+    """)
+    assert result.stdout == "[False, False] set() False\n[True, False] True\n"
+
+
 def test_exit_finishes_queued_work():
     result = run_python("""
         import atexit, threading
