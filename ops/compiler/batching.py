@@ -61,7 +61,7 @@ def batching_of(call: Call, length: int, memories: Sequence[object]) -> Batching
     if length < _LEAST_STEPS or is_shared or body.keys or attributes["joined"]:
         return None
     if Batching not in body.notes:
-        is_candidate = body.is_static and any(node.call.op is MATMUL for node in body.nodes)
+        is_candidate = body.is_static and any(x.call.op in (MATMUL, UPDATE) for x in body.nodes)
         body.notes[Batching] = Batching(call, body) if is_candidate else None
     batching: Batching | None = body.notes[Batching]
     return batching if batching and batching.block >= _LEAST_STEPS else None

@@ -48,7 +48,11 @@ class Walker:
             yield INDEX(0)
         else:
             with self.function.loop(INDEX(0), INDEX(count), step) as index:
-                yield index
+                yield self.opaque(index)
+
+    def opaque(self, index: Any) -> Any:
+        """Hide that a value counts. LLVM would spend a third of its time on a pointer per place."""
+        return self.builder.asm(ir.FunctionType(INDEX, [INDEX]), "", "=r,0", [index], False)
 
     def pieces(self, extent: int, size: int) -> Iterator[tuple[Any, int]]:
         """Yield a start and a size: in a loop over the full pieces, and again for what is left."""

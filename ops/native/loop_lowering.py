@@ -135,8 +135,8 @@ class _Lowering(Walker):
         with builder.if_then(builder.icmp_signed("!=", function.word(2), INDEX(0))):
             self._block(self._routine.prologue)
         last = function.word(1)
-        with function.loop(function.word(0), last) as self.turn:
-            self.counters[STEP] = self.turn
+        with function.loop(function.word(0), last) as step:
+            self.counters[STEP] = self.turn = self.opaque(step)
             self._block(self._routine.step)
         self._finish(last)
         builder.position_at_end(self._exit)
@@ -176,7 +176,8 @@ class _Lowering(Walker):
                                 self._block(branch)
                 case Repeat(counter, times, (body,)):
                     outer = self.turn
-                    with self.function.loop(INDEX(0), INDEX(times)) as self.turn:
+                    with self.function.loop(INDEX(0), INDEX(times)) as index:
+                        self.turn = self.opaque(index)
                         builder.store(self.turn, self.memories[counter.memory], align=1)
                         self._block(body)
                     self.turn = outer
