@@ -1,11 +1,11 @@
 """Large reductions, of an array or of a formula that is never stored whole.
 
-The terms are cut into boxes. A kernel computes one box into a buffer that stays in the cache, and
-then folds the buffer into the states of that box's results. A job is a run of boxes that have the
-same results, and whoever ends their last run merges the runs in order.
+The terms are cut into boxes. A kernel computes one box into a buffer that stays in the cache, or
+finds it in a stored array, and then folds it into the states of that box's results. Boxes with the
+same results are a group, which workers take in runs; whoever ends the last merges them in order.
 
-Boxes and runs follow from the shape alone, and the fold sees only the buffer. So the bits depend
-neither on where the terms come from nor on the workers.
+Boxes and runs follow from the shape and dtype alone. So the bits depend neither on where the terms
+come from nor on the workers.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ndflow.ops.families import reductions
 from ndflow.ops.native import nests
@@ -26,19 +27,21 @@ from ndflow.ops.registry import Call, Op
 from ndflow.ops.shapes import FixedShape, check_axes
 from ndflow.storage.pool import Buffer, DType, Pool
 
-_SEARCHES = (reductions.ARGMAX, reductions.ARGMIN)
+SEARCHES = (reductions.ARGMAX, reductions.ARGMIN)
 _ARITHMETIC = (reductions.SUM, reductions.PROD, reductions.MEAN)
 OPS = frozenset(
-    (*_SEARCHES, *_ARITHMETIC, reductions.MAX, reductions.MIN, reductions.ANY, reductions.ALL)
+    (*SEARCHES, *_ARITHMETIC, reductions.MAX, reductions.MIN, reductions.ANY, reductions.ALL)
 )
 
-_BOX_ELEMENTS = 1 << 13
+_BOX_BYTES = 1 << 13  # Beside what streams through the first cache, more would not stay in it.
 _MOST_RESULTS = 1 << 10  # in a box
+_FEWEST_ROWS = 8  # in a box, to pay for loading and storing its results' states
 _LANES = 16
 # With fewer terms to a result, merging the lanes costs more than strided loads do.
 _FEWEST_TERMS_ALONG = 32
-_JOBS = 128  # Runs are cut until there are about this many,
-_SHORTEST_RUN = 8  # or until they have this few boxes.
+_RUNS = 128  # Groups are cut until there are about this many runs,
+_SHORTEST_RUN = 8  # or until those have this few boxes.
+_BOXES_PER_JOB = 32
 _WORD = np.dtype(np.int64)
 
 
@@ -66,10 +69,10 @@ def run(
     """Reduce `terms` into new memory. They are taken in the order of `strides`, or in C order."""
     reduced = check_axes(call.attributes["axis"], len(shape))
     axes = [_Axis(i - len(shape), n, i in reduced) for i, n in enumerate(shape) if n > 1]
-    is_flat_search = call.op in _SEARCHES and len(reduced) > 1  # Its result counts in C order.
+    is_flat_search = call.op in SEARCHES and len(reduced) > 1  # Its result counts in C order.
     if strides and not is_flat_search:
         axes.sort(key=lambda axis: -abs(strides[axis.number]))
-    kept = [axis for axis in axes if not axis.is_reduced]
+    kept, _ = _split(axes)
     if kept == sorted(kept):
         _reduce(call.op, terms, axes, out)
         return
@@ -79,49 +82,88 @@ def run(
 
 
 def _reduce(op: Op, terms: Formula, axes: Sequence[_Axis], out: Buffer) -> None:
-    axes = _with_sizes(axes)
-    kept = [axis for axis in axes if not axis.is_reduced]
-    reduced = [axis for axis in axes if axis.is_reduced]
+    axes = _with_sizes(axes, terms.dtype)
+    kept, reduced = _split(axes)
     # In another order, one part of a product could overflow while another underflows.
     is_in_order = op is reductions.PROD and out.dtype.kind == "f"
-    if not axes[-1].is_reduced:
-        spread, buffered = Spread.RESULTS, reduced + kept
-    elif is_in_order or _size(reduced) < _FEWEST_TERMS_ALONG:
-        spread, buffered = Spread.STRIDED_RESULTS, kept + reduced
+    if axes[-1].is_reduced and _size(reduced) >= _FEWEST_TERMS_ALONG and not is_in_order:
+        spread, width = Spread.TERMS, _lanes_along(op, terms.dtype, _size(reduced))
     else:
-        spread, buffered = Spread.TERMS, kept + reduced
+        spread = Spread.STRIDED_RESULTS if axes[-1].is_reduced else Spread.RESULTS
+        width = min(_LANES, 1 << (_size(kept) - 1).bit_length())
+    buffered = reduced + kept if spread is Spread.RESULTS else kept + reduced
     nest, reduced_loops = _nest(terms, axes, buffered)
-    width = _LANES if spread is Spread.TERMS else min(_LANES, 1 << (_size(kept) - 1).bit_length())
+    program, words = nests.bind(terms, nest)
 
     groups, boxes = _count_boxes(kept), _count_boxes(reduced)
-    run_length = max(count_pieces(boxes, count_pieces(_JOBS, groups)), _SHORTEST_RUN)
+    run_length = max(count_pieces(boxes, count_pieces(_RUNS, groups)), _SHORTEST_RUN)
     runs = 1 if is_in_order else count_pieces(boxes, run_length)
+    batch = count_pieces(_BOXES_PER_JOB * runs, boxes)  # of runs, in one job
     count = math.prod(axis.extent for axis in reduced)
     workers = nests.workers_for(out.size * count)
     # Both have room for the idle lanes of a last vector, so that no load or store needs a mask.
-    buffers = _workspace(workers, 2 * _BOX_ELEMENTS)
-    plane = count_pieces(_size(kept), _LANES) * _LANES
-    states = _workspace(2 * (groups * runs if runs > 1 else workers), plane)
+    buffers = _workspace(workers, 2 * _size(axes) + width)
+    states = _workspace(2 * (groups * runs if runs > 1 else workers), _size(kept) + width)
     counters = np.zeros(1 + (groups if runs > 1 else 0), _WORD)
 
-    program, words = nests.bind(terms, nest)
     words += [_period(kept), _size(kept), _period(reduced), _size(reduced), boxes, runs, count]
+    words += [batch, groups * runs]
     words += [buffers.ctypes.data, buffers.strides[0], states.ctypes.data, states.strides[0]]
-    words += [counters.ctypes.data, out.ctypes.data]
+    words += [counters.ctypes.data, out.ctypes.data, *_in_place(terms, axes, spread, width)]
     fold = Fold(op, out.dtype, reduced_loops, spread, width)
-    nests.start(program._replace(fold=fold), groups * runs, words, workers)
+    nests.start(program._replace(fold=fold), count_pieces(groups * runs, batch), words, workers)
+
+
+def _in_place(terms: Formula, axes: Sequence[_Axis], spread: Spread, width: int) -> list[int]:
+    """Return the strides of a stored box's results and terms, and the last address for one.
+
+    Beyond it, idle lanes would leave the array. It is 0 if no box can be folded where it is.
+    """
+    if terms.instructions or terms.pitches:
+        return [0, 0, 0]
+    (source,) = terms.arrays
+    sizes, strides = [], []
+    for part in _split(axes):
+        steps = nests.strides_along(source, [axis.number for axis in part])
+        (size, *others), ((stride, *_),) = merge_axes([axis.size for axis in part], [steps])
+        if others or stride < 0:
+            return [0, 0, 0]
+        sizes.append(size)
+        strides.append(stride)
+    in_lanes = spread is Spread.TERMS
+    if spread is not Spread.STRIDED_RESULTS and strides[in_lanes] != source.itemsize:
+        return [0, 0, 0]
+    sizes[in_lanes] += width
+    reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return [*strides, max(byte_bounds(source)[1] - source.itemsize - reach, 0)]
+
+
+def _lanes_along(op: Op, source: DType, terms: int) -> int:
+    """A comparison's result comes late, so a long row has two vectors of them under way."""
+    if op in _ARITHMETIC:
+        return _LANES
+    most = min(2 * VECTOR_BYTES // source.itemsize, VECTOR_BYTES)
+    return most if terms >= _LANES * most else _LANES
 
 
 def _workspace(rows: int, words: int) -> Buffer:
-    """Return aligned memory. Like NumPy's own buffers it is small, and no pool counts it."""
-    memory = np.empty(rows * words * _WORD.itemsize + VECTOR_BYTES, np.uint8)
-    return np.ndarray((rows, words), _WORD, memory, -memory.ctypes.data % VECTOR_BYTES)
+    """Return aligned rows. Like NumPy's own buffers they are small, and no pool counts them."""
+    pitch = count_pieces(words * _WORD.itemsize, VECTOR_BYTES) * VECTOR_BYTES
+    memory = np.empty(rows * pitch + VECTOR_BYTES, np.uint8)
+    return np.ndarray((rows, pitch), np.uint8, memory, -memory.ctypes.data % VECTOR_BYTES)
 
 
-def _with_sizes(axes: Sequence[_Axis]) -> list[_Axis]:
+def _split(axes: Sequence[_Axis]) -> tuple[list[_Axis], list[_Axis]]:
+    """Return the kept axes, and the reduced ones."""
+    return [x for x in axes if not x.is_reduced], [x for x in axes if x.is_reduced]
+
+
+def _with_sizes(axes: Sequence[_Axis], dtype: DType) -> list[_Axis]:
     """Fill a box from the innermost axis. Its results are consecutive, and so are their terms."""
-    room = _BOX_ELEMENTS
-    rooms = {False: _MOST_RESULTS, True: _BOX_ELEMENTS}
+    room = _BOX_BYTES // dtype.itemsize
+    if not axes[-1].is_reduced:
+        room = max(room, _FEWEST_ROWS * min(axes[-1].extent, _MOST_RESULTS))
+    rooms = {False: _MOST_RESULTS, True: room}
     sized = []
     for axis in reversed(axes):
         size = min(axis.extent, room, rooms[axis.is_reduced])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 
 from ndflow.ops.loops.numbers import FLOAT, INTEGER
@@ -13,10 +14,19 @@ from ndflow.ops.native import folds
 from ndflow.ops.native.lanes import Lanes, element_type
 from ndflow.ops.native.memory import INDEX
 from ndflow.ops.native.program import Fold, Spread, Stride
-from ndflow.ops.native.tile_lowering import Team, Tiles, with_one_nan
+from ndflow.ops.native.reduction import SEARCHES
+from ndflow.ops.native.tile_lowering import Range, Team, Tiles, with_one_nan
 from ndflow.storage.pool import DType
 
 State: TypeAlias = list[Lanes]
+
+
+class _Box(NamedTuple):
+    """Where some terms are."""
+
+    address: Any
+    result_stride: Any
+    term_stride: Any
 
 
 class Folding:
@@ -25,10 +35,13 @@ class Folding:
         self._results = team.next_word(), team.next_word()  # the period, and how many a box has
         self._terms = team.next_word(), team.next_word()
         self._boxes, self._runs, count = (team.next_word() for _ in range(3))
+        self._batch, self._all_runs = team.next_word(), team.next_word()
         buffers, buffer_bytes = team.next_pointer(), team.next_word()
         self._states, self._plane_bytes = team.next_pointer(), team.next_word()
         # The first counts the workers, and each of the others a group's finished runs.
         self._counters, self._out = team.next_pointer(), team.next_pointer()
+        self._stored_strides = team.next_word(), team.next_word()
+        self._last_stored = team.next_pointer()
         self._worker = self._builder.sub(team.count(self._counters, INDEX(0), 1), INDEX(1))
         self._buffer = team.advance(buffers, self._worker, buffer_bytes)
 
@@ -44,16 +57,16 @@ class Folding:
         add_box = self._add_by_terms if fold.spread is Spread.TERMS else self._add_by_results
         is_one_run = builder.icmp_signed("==", self._runs, INDEX(1))
         run_length = team.count_pieces(self._boxes, self._runs)
-        with team.jobs() as job:
-            group, run = builder.udiv(job, self._runs), builder.urem(job, self._runs)
+        with team.jobs() as job, team.loop(*team.piece(job, self._batch, self._all_runs)) as index:
+            group, run = builder.udiv(index, self._runs), builder.urem(index, self._runs)
             first, results = self._span(group, *self._results)
-            slot = builder.select(is_one_run, self._worker, job)
+            slot = builder.select(is_one_run, self._worker, index)
             with team.loop(INDEX(0), results, fold.width) as result:
                 self._store(slot, result, self._rule.start)
             ranges = tiles.ranges(group, kept)
-            with team.loop(*team.piece(run, run_length, self._boxes)) as box:
-                tiles.compute(ranges | tiles.ranges(box, reduced), {-1: self._buffer})
-                add_box(slot, results, *self._span(box, *self._terms))
+            with team.loop(*team.piece(run, run_length, self._boxes)) as number:
+                box = self._fetch(tiles, ranges | tiles.ranges(number, reduced))
+                add_box(box, slot, results, *self._span(number, *self._terms))
             with builder.if_then(self._is_last_run(group, is_one_run)):
                 self._finish(builder.sub(slot, run), first, results)
 
@@ -64,46 +77,64 @@ class Folding:
         before = builder.mul(builder.udiv(box, per_period), period)
         return builder.add(before, start), builder.sub(stop, start)
 
-    def _add_by_results(self, slot: Any, results: Any, first: Any, terms: Any) -> None:
-        """Each lane takes one result's terms, in their order."""
-        team, width, itemsize = self._team, self._fold.width, INDEX(self._source.itemsize)
+    def _fetch(self, tiles: Tiles, ranges: Mapping[int, Range]) -> _Box:
+        """Compute a box into the buffer, unless it can be read where it is stored."""
+        builder, itemsize = self._builder, INDEX(self._source.itemsize)
         if self._fold.spread is Spread.RESULTS:
-            kind, result_stride = Stride.CONTIGUOUS, itemsize
-            term_stride = self._builder.mul(self._results[1], itemsize)
+            buffered = _Box(self._buffer, itemsize, builder.mul(self._results[1], itemsize))
         else:
-            kind, result_stride = Stride.SCATTERED, self._builder.mul(self._terms[1], itemsize)
-            term_stride = itemsize
+            buffered = _Box(self._buffer, builder.mul(self._terms[1], itemsize), itemsize)
+        stored = _Box(tiles.corner(0, ranges), *self._stored_strides)
+        needs_buffer = builder.icmp_unsigned(">", stored.address, self._last_stored)
+        with builder.if_then(needs_buffer):
+            tiles.compute(ranges, {-1: self._buffer})
+        return _Box(*map(partial(builder.select, needs_buffer), buffered, stored))
+
+    def _add_by_results(self, box: _Box, slot: Any, results: Any, first: Any, terms: Any) -> None:
+        """Each lane takes one result's terms, in their order."""
+        team, width = self._team, self._fold.width
+        kind = Stride.CONTIGUOUS if self._fold.spread is Spread.RESULTS else Stride.SCATTERED
         with team.loop(INDEX(0), results, width) as result:
-            start = team.advance(self._buffer, result, result_stride)
+            start = team.advance(box.address, result, box.result_stride)
 
             def step(index: Any, state: State) -> State:
-                address = team.advance(start, index, term_stride)
-                term = team.load(address, self._source, kind, result_stride, width)
+                address = team.advance(start, index, box.term_stride)
+                term = team.load(address, self._source, kind, box.result_stride, width)
                 position = team.repeat(self._builder.add(first, index), INTEGER, width)
                 return self._rule.step(term, position, *state)
 
             state = self._carry(INDEX(0), terms, 1, self._load(slot, result, width), step)
             self._store(slot, result, state)
 
-    def _add_by_terms(self, slot: Any, results: Any, first: Any, terms: Any) -> None:
+    def _add_by_terms(self, box: _Box, slot: Any, results: Any, first: Any, terms: Any) -> None:
         """The lanes share out one result's terms, and are then merged pairwise."""
         team, builder, width = self._team, self._builder, self._fold.width
-        lanes = Lanes(builder, ir.VectorType(INDEX, width)(list(range(width))), INTEGER)
+        # Positions count from the box's first term, in integers about as narrow as the terms.
+        narrow = np.dtype(f"i{max(self._source.itemsize, 2)}")
+        lanes = ir.VectorType(element_type(narrow), width)(list(range(width)))
+
+        def positions(index: Any) -> Lanes:
+            start = team.repeat(builder.trunc(index, element_type(narrow)), narrow, width)
+            return start + Lanes(builder, lanes, narrow)
+
         whole = builder.sub(terms, builder.urem(terms, INDEX(width)))
-        is_left = lanes.compare("<", team.repeat(builder.sub(terms, whole), INTEGER, width))
+        is_left = positions(whole).compare("<", team.repeat(terms, INTEGER, width).astype(narrow))
+        is_search = self._fold.op in SEARCHES
+        start = self._rule.start
+        start = [start[0], start[1].astype(narrow)] if is_search else start
         with team.loop(INDEX(0), results) as result:
-            start = builder.mul(result, self._terms[1])
+            row = team.advance(box.address, result, box.result_stride)
 
             def step(index: Any, state: State, is_real: Lanes | None = None) -> State:
-                term = self._vector(self._buffer, builder.add(start, index), self._source, width)
+                term = self._vector(row, index, self._source, width)
                 term = is_real.select(term, self._neutral) if is_real else term
-                position = team.repeat(builder.add(first, index), INTEGER, width) + lanes
-                return self._rule.step(term, position, *state)
+                return self._rule.step(term, positions(index), *state)
 
-            state = self._carry(INDEX(0), whole, width, self._rule.start, step)
-            state = step(whole, state, is_left)
+            state = step(whole, self._carry(INDEX(0), whole, width, start, step), is_left)
             while state[0].value.type.count > 1:
                 state = self._rule.merge(*zip(*map(_halves, state), strict=True))
+            if is_search:
+                state[1] = state[1].astype(INTEGER) + team.repeat(first, INTEGER, 1)
             self._store(slot, result, self._rule.merge(self._load(slot, result, 1), state))
 
     def _is_last_run(self, group: Any, is_one_run: Any) -> Any:
@@ -156,7 +187,7 @@ class Folding:
             phi.value.add_incoming(part.value, end)
         return after
 
-    # A slot has the states of one job's results, with a plane for each part of a state.
+    # A slot has the states of one run's results, with a plane for each part of a state.
 
     def _plane(self, slot: Any, part: int) -> Any:
         number = self._builder.add(self._builder.mul(slot, INDEX(2)), INDEX(part))

@@ -17,6 +17,10 @@ from ndflow.ops.native.program import Program, Stride
 
 Range: TypeAlias = tuple[Any, Any]  # a start and a stop
 
+# The processor's own prefetching falls behind a write-back or a mask. Elsewhere, ours only costs.
+_BYTES_AHEAD = 8192
+_ROWS_AHEAD = 64
+
 
 class Team(Function):
     """A function that several workers run at once. Its parts read their words in turn."""
@@ -52,15 +56,23 @@ class Team(Function):
         before = self.builder.atomic_rmw("add", address, INDEX(change), "acq_rel")
         return self.builder.add(before, INDEX(change))
 
+    def prefetch(self, address: Any) -> None:
+        """Start to bring a line into the second cache. Any address is harmless."""
+        name, option = "llvm.prefetch.p0", ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [address.type, option, option, option])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        self.builder.call(function, [address, option(0), option(2), option(1)])
+
     def count_pieces(self, extent: Any, size: Any) -> Any:
         builder = self.builder
         return builder.udiv(builder.add(extent, builder.sub(size, INDEX(1))), size)
 
     def piece(self, number: Any, size: Any, extent: Any) -> Range:
-        builder = self.builder
-        start = builder.mul(number, size)
-        stop = builder.add(start, size)
-        return start, builder.select(builder.icmp_signed("<", stop, extent), stop, extent)
+        start = self.builder.mul(number, size)
+        return start, self.at_most(self.builder.add(start, size), extent)
+
+    def at_most(self, number: Any, limit: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed("<", number, limit), number, limit)
 
 
 def with_one_nan(result: Lanes) -> Lanes:
@@ -96,6 +108,13 @@ class Tiles:
             tile = self._builder.udiv(tile, count)
         return ranges
 
+    def corner(self, array: int, ranges: Mapping[int, Range]) -> Any:
+        """Return the address of a tile's first element."""
+        address = self._addresses[array]
+        for loop, (start, _) in ranges.items():
+            address = self._team.advance(address, start, self._strides[array][loop])
+        return address
+
     def compute(self, ranges: Mapping[int, Range], buffers: Mapping[int, Any] = {}) -> None:
         """Compute a tile. `buffers` has the addresses of arrays that hold only this tile."""
         team, builder, width = self._team, self._builder, self._program.width
@@ -108,6 +127,8 @@ class Tiles:
         with ExitStack() as nest:
             for loop, bounds in enumerate(outer):
                 index = nest.enter_context(team.loop(*bounds))
+                if loop == 0:
+                    self._prefetch_row(index)
                 rows = [
                     team.advance(row, index, strides[loop])
                     for row, strides in zip(rows, self._strides, strict=True)
@@ -119,6 +140,15 @@ class Tiles:
                 start = tail
             with team.loop(start, stop) as index:
                 self._body(rows, index, 1)
+
+    def _prefetch_row(self, index: Any) -> None:
+        team, builder = self._team, self._builder
+        for array in self._pitches:
+            end = team.at_most(builder.add(index, INDEX(_ROWS_AHEAD)), self._extents[0][0])
+            number = team.advance(
+                self._addresses[-2], builder.sub(end, INDEX(1)), self._strides[-2][0]
+            )
+            team.prefetch(self._picked(array, self._addresses[array], number))
 
     def _body(self, rows: Sequence[Any], index: Any, width: int) -> None:
         program = self._program
@@ -145,6 +175,8 @@ class Tiles:
             if numbers_kind is Stride.CONTIGUOUS:  # Each lane is of another row.
                 return self._gather(array, address, numbers, width)
             address = self._picked(array, address, numbers)
+        elif self._program.write_back and kind is Stride.CONTIGUOUS and width > 1:
+            self._team.prefetch(self._team.advance(address, INDEX(1), INDEX(_BYTES_AHEAD)))
         return self._team.load(address, dtype, kind, stride, width)
 
     def _gather(self, array: int, first_row: Any, numbers: Any, width: int) -> Lanes:
