@@ -15,7 +15,7 @@ from ndflow.ops.families.elementwise import ASTYPE, UFUNCS, WHERE
 from ndflow.ops.gpu.compiler import kernel_for
 from ndflow.ops.gpu.source import Program, has_function, lower, may_raise
 from ndflow.ops.native.launch import as_elementwise
-from ndflow.ops.native.nests import loops_of
+from ndflow.ops.native.nests import Geometry, loops_of
 from ndflow.ops.native.program import Instruction, Stride
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, is_fixed
@@ -108,7 +108,7 @@ def launch(card: Card, instructions: tuple[Instruction, ...], arrays: Sequence[A
     """Launch one kernel. The last array is the output, which overlaps no input."""
     if not arrays[-1].size:
         return
-    extents, steps = loops_of(arrays)
+    extents, steps = loops_of(list(map(Geometry.of, arrays)))
     if not extents:
         extents, steps = [1], [(0,)] * len(arrays)
     width = _width(arrays, extents, steps)

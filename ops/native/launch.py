@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import attrs
 import numpy as np
 
 from ndflow.ops.families.creation import EXTENT
@@ -19,7 +18,7 @@ from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.graph import Graph
 from ndflow.ops.native import nests, overlap, reduction
 from ndflow.ops.native.functions import DTYPES, computes
-from ndflow.ops.native.nests import Formula
+from ndflow.ops.native.nests import Formula, Geometry
 from ndflow.ops.native.program import instructions_of
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, Shape, check_axis, is_fixed
@@ -90,20 +89,18 @@ def run(graph: Graph, inputs: Sequence[Buffer], target: Buffer | None = None) ->
     terms = source if reduces else result
     if not _is_large(shapes[terms]):
         return None
-    formula = _formula(graph, buffers, terms, shapes[terms])
+    formula, arrays = _formula(graph, buffers, terms, shapes[terms])
     type = graph.types[result]
     pool = pool_of(type.device)
     out = pool.allocate(shapes[result], type.dtype) if target is None else target
     if reduces:
-        # A call's result is in C order, stored or not, but a view has an order of its own.
-        strides = buffers[terms].strides if terms in buffers else None
-        reduction.run(call, formula, shapes[terms], strides, out, pool)
-    elif not (formula.instructions or formula.pitches):
+        reduction.run(call, formula, arrays, shapes[terms], terms in buffers, out, pool)
+    elif not (formula.instructions or formula.gathered):
         np.copyto(out, inputs[0])  # Nothing here is worth a compilation.
     elif target is None:
-        nests.fill(formula, out)
+        nests.fill(formula, arrays, out)
     else:
-        overlap.write(formula, out, pool)
+        overlap.write(formula, arrays, out, pool)
     return out
 
 
@@ -121,23 +118,21 @@ def _shapes(graph: Graph, buffers: dict[int, Buffer]) -> dict[int, FixedShape]:
     return shapes
 
 
-def _formula(graph: Graph, buffers: dict[int, Buffer], slot: int, shape: FixedShape) -> Formula:
-    """Return what computes a slot. To the other nodes, a mask's result is one more input."""
+def _formula(
+    graph: Graph, buffers: dict[int, Buffer], slot: int, shape: FixedShape
+) -> tuple[Formula, list[Buffer]]:
+    """Return what computes a slot, and from what. A mask's result is one more input."""
     masks = [node for node in graph.nodes if node.call.op is BOOLEAN_MASK]
-    others = tuple(node for node in graph.nodes if isinstance(node.call.op, ElementwiseOp))
-    used = {slot, *(source for node in others for source in node.inputs)}
-    arrays = {source: buffer for source, buffer in buffers.items() if source in used}
-    pitches = {}
-    for _, (data, _), (picked,) in masks:
-        pitches[len(arrays)] = buffers[data].strides[0]
-        arrays[picked] = buffers[data][:1]
-    dtype = graph.types[slot].dtype
-    copies = all(node.call.op in (ASTYPE, COPY, FULL) for node in others)
+    nodes = [node for node in graph.nodes if isinstance(node.call.op, ElementwiseOp)]
+    used = {slot, *(source for node in nodes for source in node.inputs)}
+    inputs = {picked: buffers[data][:1] for _, (data, _), (picked,) in masks}
+    inputs |= {source: buffer for source, buffer in buffers.items() if source in used}
+    arrays, dtype = [*inputs.values()], graph.types[slot].dtype
+    if masks:
+        rows = np.flatnonzero(buffers[masks[0].inputs[1]]).astype(np.int64, copy=False)
+        arrays.append(rows.reshape(shape[0], *[1] * len(shape[1:])))
+    copies = all(node.call.op in (ASTYPE, COPY, FULL) for node in nodes)
     if copies and all(graph.types[source].dtype == dtype for source in used):
-        others = ()
-    instructions = instructions_of(attrs.evolve(graph, inputs=tuple(arrays), nodes=others))
-    if not masks:
-        return Formula(instructions, [*arrays.values()], dtype)
-    rows = np.flatnonzero(buffers[masks[0].inputs[1]]).astype(np.int64, copy=False)
-    rows = rows.reshape(shape[0], *[1] * len(shape[1:]))
-    return Formula(instructions, [*arrays.values(), rows], dtype, pitches)
+        nodes = []
+    instructions = instructions_of(Graph(graph.types, tuple(inputs), tuple(nodes), (slot,)))
+    return Formula(instructions, tuple(map(Geometry.of, arrays)), dtype, len(masks)), arrays

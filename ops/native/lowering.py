@@ -14,7 +14,7 @@ def lower(program: Program) -> str:
     team = Team()
     tiles = Tiles(program, team)
     if program.fold:
-        Folding(program.fold, program.arrays[-1][0], team).emit(tiles)
+        Folding(program.fold, program.arrays[-1][0], team, tiles).emit()
     elif program.write_back:
         _lag(team, tiles, Tiles(program.write_back, team))
     else:
@@ -26,8 +26,8 @@ def lower(program: Program) -> str:
 def _lag(team: Team, tiles: Tiles, write_back: Tiles) -> None:
     """See `overlap`. Whoever computes the last of three neighbours writes the middle one back."""
     builder = team.builder
-    count, band_length = team.next_word(), team.next_word()
-    buffers, buffer_bytes, awaited = team.next_pointer(), team.next_word(), team.next_pointer()
+    count, band_length, buffer_bytes = (team.next_word() for _ in range(3))
+    awaited = team.next_pointer()
 
     def buffer_of(tile: Any) -> Any:
         """A band's first tile has a buffer of its own, and the others take turns with two."""
@@ -35,7 +35,7 @@ def _lag(team: Team, tiles: Tiles, write_back: Tiles) -> None:
         turn = builder.add(builder.and_(place, INDEX(1)), INDEX(1))
         turn = builder.select(builder.icmp_signed("==", place, INDEX(0)), INDEX(0), turn)
         number = builder.add(builder.mul(band, INDEX(TILES_HELD)), turn)
-        return team.advance(buffers, number, buffer_bytes)
+        return team.advance(tiles.addresses[-1], number, buffer_bytes)
 
     with team.jobs() as band, team.loop(*team.piece(band, band_length, count)) as tile:
         tiles.compute(tiles.ranges(tile), {-1: buffer_of(tile)})

@@ -1,10 +1,16 @@
-"""Loop nests over real buffers: from arrays to a `Program` and the words that it takes."""
+"""Loop nests: from the geometry of some arrays to a `Program` and the words that it takes.
+
+Working that out takes as long as a kernel on a million elements. So it never looks at an address,
+and can be remembered.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ndflow.engine._parallel import run_together
@@ -13,22 +19,39 @@ from ndflow.ops.native.cache import kernel_for
 from ndflow.ops.native.program import VECTOR_BYTES, Instruction, Program, Stride, merge_axes
 from ndflow.storage.pool import Buffer, DType
 
+MOST_PLANS = 256  # of each kind, that are remembered
+
 _TILE_ELEMENTS = 1 << 15
 # A helper takes about as long to arrive as this many elements take to compute.
 _ELEMENTS_PER_WORKER = 1 << 17
 
 
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+    @staticmethod
+    def of(array: Buffer) -> Geometry:
+        return Geometry(array.shape, array.strides, array.dtype)
+
+    def strides_along(self, axes: Sequence[int]) -> list[int]:
+        """Return the strides that broadcast it. `axes` count from the end."""
+        shape, strides, _ = self
+        return [strides[axis] if -axis <= len(shape) and shape[axis] > 1 else 0 for axis in axes]
+
+
 class Formula(NamedTuple):
     """Elementwise instructions, and the arrays that they read. With none, it is its one array.
 
-    An array that a mask picks rows from is given as its first row, and has the bytes from row to
-    row in `pitches`. The numbers of the rows are then one more array, which comes last.
+    A mask picks the rows of the first `gathered` arrays. Each of those is given as its first row,
+    and the numbers of the rows are one more array, which comes last.
     """
 
     instructions: tuple[Instruction, ...]
-    arrays: Sequence[Buffer]
+    arrays: tuple[Geometry, ...]
     dtype: DType
-    pitches: Mapping[int, int] = {}
+    gathered: int = 0
 
 
 class Nest(NamedTuple):
@@ -40,64 +63,79 @@ class Nest(NamedTuple):
         return math.prod(map(count_pieces, self.extents, self.tile))
 
 
+class Launch(NamedTuple):
+    program: Program
+    jobs: int
+    words: Sequence[int]
+
+    def run(self, arrays: Sequence[Buffer], workers: int) -> None:
+        """Run the kernel to its end, on at most so many workers."""
+        words = [0, self.jobs, 3 + len(self.words), *self.words, *map(address_of, arrays)]
+        arguments = (ctypes.c_int64 * len(words)).from_buffer(array("q", words))
+        kernel = kernel_for(self.program)
+        run_together(lambda: kernel(arguments), min(workers, self.jobs))
+
+
+def address_of(buffer: Buffer) -> int:
+    return buffer.ctypes.data
+
+
 def count_pieces(extent: int, size: int) -> int:
     return -(-extent // size)
 
 
-def strides_along(array: Buffer, axes: Sequence[int]) -> list[int]:
-    """Return the strides that broadcast an array. `axes` count from the end."""
-    return [array.strides[a] if -a <= array.ndim and array.shape[a] > 1 else 0 for a in axes]
+def bounds(extents: Sequence[int], strides: Sequence[int], dtype: DType) -> tuple[int, int]:
+    """Return the range of bytes that some loops cover, from the first element."""
+    moves = [(extent - 1) * stride for extent, stride in zip(extents, strides, strict=True)]
+    return sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves) + dtype.itemsize
 
 
-def loops_of(arrays: Sequence[Buffer]) -> tuple[list[int], list[tuple[int, ...]]]:
+def loops_of(arrays: Sequence[Geometry]) -> tuple[list[int], list[tuple[int, ...]]]:
     """Return the fewest loops that walk the output in memory order, and each array's strides."""
     out = arrays[-1]
-    axes = sorted(range(-out.ndim, 0), key=lambda axis: -abs(out.strides[axis]))
-    return merge_axes([out.shape[axis] for axis in axes], [strides_along(a, axes) for a in arrays])
+    axes = sorted(range(-len(out.shape), 0), key=lambda axis: -abs(out.strides[axis]))
+    return merge_axes([out.shape[axis] for axis in axes], [x.strides_along(axes) for x in arrays])
 
 
 def packed_strides(extents: Sequence[int], itemsize: int) -> list[int]:
     return [itemsize * math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
 
 
-def fill(formula: Formula, out: Buffer) -> None:
+def fill(formula: Formula, inputs: Sequence[Buffer], out: Buffer) -> None:
     """Compute a formula into memory that it does not read."""
+    _plan_fill(formula, Geometry.of(out)).run([*inputs, out], workers_for(out.size))
+
+
+@functools.lru_cache(maxsize=MOST_PLANS)
+def _plan_fill(formula: Formula, out: Geometry) -> Launch:
     extents, strides = loops_of([*formula.arrays, out])
     nest = Nest(extents, _tile(extents), strides)
-    program, words = bind(formula, nest, out.ctypes.data)
-    start(program, nest.count_tiles(), words, workers_for(out.size))
+    program, words = bind(formula, nest)
+    return Launch(program, nest.count_tiles(), words)
 
 
-def bind(formula: Formula, nest: Nest, output: int = 0) -> tuple[Program, list[int]]:
-    """Return a nest's program and its words. `output` is an address, unless the kernel picks it."""
-    instructions, arrays, dtype, pitches = formula
+def bind(formula: Formula, nest: Nest) -> tuple[Program, list[int]]:
+    """Return a nest's program and its words."""
+    instructions, arrays, dtype, gathered = formula
     words = [word for pair in zip(nest.extents, nest.tile, strict=True) for word in pair]
-    addresses = [*(array.ctypes.data for array in arrays), output]
-    for address, strides in zip(addresses, nest.strides, strict=True):
-        words += [address, *strides]
-    dtypes = [*(array.dtype for array in arrays), dtype]
+    words += [stride for strides in nest.strides for stride in strides]
+    words += [geometry.strides[0] for geometry in arrays[:gathered]]
+    dtypes = [*(geometry.dtype for geometry in arrays), dtype]
     computed = [dtype, *(x for instruction in instructions for x in instruction.dtypes)]
-    computed += dtypes[: len(arrays) - bool(pitches)]
+    computed += dtypes[: len(arrays) - bool(gathered)]
     widest = max(4, *(x.itemsize for x in computed))
     program = Program(
         instructions,
         tuple((x, _kind(x, strides)) for x, strides in zip(dtypes, nest.strides, strict=True)),
         loops=len(nest.extents),
         width=min(VECTOR_BYTES // widest, 1 << (nest.tile[-1].bit_length() - 1)),
-        gathered=tuple(pitches),
+        gathered=gathered,
     )
-    return program, [*words, *pitches.values()]
+    return program, words
 
 
 def workers_for(elements: int) -> int:
     return max(min(elements // _ELEMENTS_PER_WORKER, settings.workers_per_queue), 1)
-
-
-def start(program: Program, jobs: int, words: Sequence[int], workers: int) -> None:
-    """Run a kernel to its end, on at most so many workers."""
-    arguments = (ctypes.c_int64 * (2 + len(words)))(0, jobs, *words)
-    kernel = kernel_for(program)
-    run_together(lambda: kernel(arguments), min(workers, jobs))
 
 
 def _tile(extents: Sequence[int]) -> list[int]:

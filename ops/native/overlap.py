@@ -7,13 +7,15 @@ back. A job is a band of tiles, so all but its first and last are written while 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ndflow.ops.native import nests
-from ndflow.ops.native.nests import Formula, Nest, count_pieces
+from ndflow.ops.native.nests import Formula, Geometry, Launch, Nest, address_of, count_pieces
 from ndflow.ops.native.program import TILES_HELD
 from ndflow.storage.pool import Buffer, Pool
 
@@ -22,71 +24,59 @@ _FEWEST_BANDS = 4
 _LONGEST_BAND = 64
 
 
-def write(formula: Formula, out: Buffer, pool: Pool) -> None:
+class _Lag(NamedTuple):
+    launch: Launch
+    tiles: int
+    tile_elements: int
+
+
+def write(formula: Formula, inputs: Sequence[Buffer], out: Buffer, pool: Pool) -> None:
     """Compute a formula into memory that it may read."""
-    shared = [i for i, source in enumerate(formula.arrays) if _overlaps(source, out)]
-    if not shared:
-        nests.fill(formula, out)
-        return
-    extents, strides = nests.loops_of([*formula.arrays, out])
-    reach = max(_reach(formula.arrays[i], strides[i], out, strides[-1], extents) for i in shared)
-    rows = max(reach, count_pieces(_TILE_BYTES, out.nbytes // extents[0]))
-    nest = Nest(extents, [rows, *extents[1:]], strides)
-    if nest.count_tiles() >= _FEWEST_BANDS * TILES_HELD:
-        _write_lagging(formula, out, nest, pool)
+    target, start = Geometry.of(out), address_of(out)
+    offsets = tuple(
+        (position, offset)
+        for position, source in enumerate(inputs)
+        if np.may_share_memory(source, out)
+        and ((offset := address_of(source) - start) or formula.arrays[position] != target)
+    )
+    if not offsets:
+        nests.fill(formula, inputs, out)
+    elif lag := _plan_lag(formula, target, offsets):
+        held = pool.allocate((lag.launch.jobs * TILES_HELD, lag.tile_elements), out.dtype)
+        # For each tile, and one more at each end: how many of it and its neighbours are to come.
+        awaited = np.full(lag.tiles + 2, 3, np.int64)
+        awaited[1] = awaited[-2] = 2
+        # Each of the two programs has the held tiles as one of its arrays.
+        lag.launch.run([*inputs, held, held, out, awaited], nests.workers_for(out.size))
     else:
         scratch = pool.allocate(out.shape, out.dtype)
-        nests.fill(formula, scratch)
-        nests.fill(Formula((), [scratch], out.dtype), out)
+        nests.fill(formula, inputs, scratch)
+        nests.fill(Formula((), (Geometry.of(scratch),), out.dtype), [scratch], out)
 
 
-def _overlaps(source: Buffer, out: Buffer) -> bool:
-    """Tell whether storing one element might change another that is yet to be read."""
-    if not np.may_share_memory(source, out):
-        return False
-    geometry = [(a.ctypes.data, a.shape, a.strides, a.itemsize) for a in (source, out)]
-    return geometry[0] != geometry[1]
+@functools.lru_cache(maxsize=nests.MOST_PLANS)
+def _plan_lag(formula: Formula, out: Geometry, offsets: tuple[tuple[int, int], ...]) -> _Lag | None:
+    """`offsets` has the inputs that overlap the target, each with its distance in bytes.
 
-
-def _reach(
-    source: Buffer,
-    source_strides: Sequence[int],
-    out: Buffer,
-    out_strides: Sequence[int],
-    extents: Sequence[int],
-) -> int:
-    """Return how far from a row, a step of the outermost loop, are the target's that it reads."""
-    if source_strides[0] != out_strides[0]:
-        return extents[0]
-    source_start, source_end = _first_row(source, source_strides, extents)
-    out_start, out_end = _first_row(out, out_strides, extents)
-    return (max(source_end - out_start, out_end - source_start) - 1) // abs(out_strides[0])
-
-
-def _first_row(array: Buffer, strides: Sequence[int], extents: Sequence[int]) -> tuple[int, int]:
-    """Return the range of addresses that the inner loops cover."""
-    moves = [(extent - 1) * stride for extent, stride in zip(extents[1:], strides[1:], strict=True)]
-    address = array.ctypes.data
-    return (
-        address + sum(move for move in moves if move < 0),
-        address + sum(move for move in moves if move > 0) + array.itemsize,
-    )
-
-
-def _write_lagging(formula: Formula, out: Buffer, nest: Nest, pool: Pool) -> None:
-    tiles = nest.count_tiles()
+    A row is a step of the outermost loop, and a tile has as many as any row reaches over.
+    """
+    extents, (*sources, target) = nests.loops_of([*formula.arrays, out])
+    rows = count_pieces(_TILE_BYTES, math.prod(extents[1:]) * out.dtype.itemsize)
+    start, end = nests.bounds(extents[1:], target[1:], out.dtype)
+    for position, offset in offsets:
+        if sources[position][0] != target[0]:
+            return None
+        low, high = nests.bounds(extents[1:], sources[position][1:], formula.arrays[position].dtype)
+        rows = max(rows, (max(offset + high - start, end - offset - low) - 1) // abs(target[0]))
+    tiles, tile = count_pieces(extents[0], rows), [rows, *extents[1:]]
     band = min(tiles // _FEWEST_BANDS, _LONGEST_BAND)
-    bands = count_pieces(tiles, band)
-    held = pool.allocate((bands * TILES_HELD, math.prod(nest.tile)), out.dtype)
-    # For each tile, and one more at each end: how many of it and its neighbours are to come.
-    awaited = np.full(tiles + 2, 3, np.int64)
-    awaited[1] = awaited[tiles] = 2
-
-    *sources, target = nest.strides
-    packed = nests.packed_strides(nest.tile, out.itemsize)
-    program, words = nests.bind(formula, nest._replace(strides=[*sources, packed]))
-    write_back, more_words = nests.bind(
-        Formula((), [held], out.dtype), nest._replace(strides=[packed, target]), out.ctypes.data
+    if band < TILES_HELD:
+        return None
+    packed = nests.packed_strides(tile, out.dtype.itemsize)
+    program, words = nests.bind(formula, Nest(extents, tile, [*sources, packed]))
+    copy, copy_words = nests.bind(
+        Formula((), (out,), out.dtype), Nest(extents, tile, [packed, target])
     )
-    words += [*more_words, tiles, band, held.ctypes.data, held.strides[0], awaited.ctypes.data]
-    nests.start(program._replace(write_back=write_back), bands, words, nests.workers_for(out.size))
+    words += [*copy_words, tiles, band, rows * packed[0]]
+    launch = Launch(program._replace(write_back=copy), count_pieces(tiles, band), words)
+    return _Lag(launch, tiles, math.prod(tile))

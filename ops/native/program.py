@@ -75,18 +75,20 @@ class Fold(NamedTuple):
 class Program(NamedTuple):
     """A kernel's arguments are one array of int64:
 
-    - the next job to take, which the threads increment, and the number of jobs;
+    - the next job to take, which the threads increment, the number of jobs, and where the
+      addresses begin;
     - for each loop, its extent and the extent of a tile;
-    - for each array, its address and, for each loop, its stride in bytes;
+    - for each array and each loop, the stride in bytes;
     - for each gathered array, the bytes from row to row;
-    - those of the write-back, which `overlap` gives, or of the fold, which `reduction` gives.
+    - the words of the write-back, which `overlap` gives, or of the fold, which `reduction` gives;
+    - the address of each array, and then those of the write-back or the fold.
     """
 
     instructions: tuple[Instruction, ...]
     arrays: tuple[tuple[DType, Stride], ...]  # the inputs, then the output
     loops: int
     width: int  # of a vector, in elements
-    gathered: tuple[int, ...] = ()  # the inputs whose rows are picked by the last input
+    gathered: int = 0  # The rows of so many first inputs are picked by the last input.
     # With one of these, the output is a buffer for one tile, which is then copied or reduced.
     write_back: Program | None = None
     fold: Fold | None = None

@@ -10,21 +10,21 @@ come from nor on the workers.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from ndflow.ops.families import reductions
 from ndflow.ops.native import nests
 from ndflow.ops.native.functions import DTYPES, converts
-from ndflow.ops.native.nests import Formula, Nest, count_pieces
+from ndflow.ops.native.nests import Formula, Launch, Nest, address_of, count_pieces
 from ndflow.ops.native.program import VECTOR_BYTES, Fold, Spread, merge_axes
 from ndflow.ops.registry import Call, Op
-from ndflow.ops.shapes import FixedShape, check_axes
+from ndflow.ops.shapes import Axes, FixedShape, check_axes
 from ndflow.storage.pool import Buffer, DType, Pool
 
 SEARCHES = (reductions.ARGMAX, reductions.ARGMIN)
@@ -42,7 +42,7 @@ _FEWEST_TERMS_ALONG = 32
 _RUNS = 128  # Groups are cut until there are about this many runs,
 _SHORTEST_RUN = 8  # or until those have this few boxes.
 _BOXES_PER_JOB = 32
-_WORD = np.dtype(np.int64)
+_WIDEST = 8  # bytes, of a term, a result or a part of a state
 
 
 class _Axis(NamedTuple):
@@ -50,6 +50,15 @@ class _Axis(NamedTuple):
     extent: int
     is_reduced: bool
     size: int = 0  # of a box
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    buffer_bytes: int  # for each worker
+    plane_bytes: int  # A slot has two planes, which hold the states of a run's results.
+    slots: int  # one for each run, or 0 if no group is cut, so that one for each worker will do
+    kept_shape: FixedShape  # of the results, as they are computed
+    order: Sequence[int] | None  # of those axes in the output, if it is another
 
 
 def computes(op: Op, source: DType, result: DType) -> bool:
@@ -61,31 +70,45 @@ def computes(op: Op, source: DType, result: DType) -> bool:
 def run(
     call: Call,
     terms: Formula,
+    inputs: Sequence[Buffer],
     shape: FixedShape,
-    strides: Sequence[int] | None,
+    is_view: bool,
     out: Buffer,
     pool: Pool,
 ) -> None:
-    """Reduce `terms` into new memory. They are taken in the order of `strides`, or in C order."""
-    reduced = check_axes(call.attributes["axis"], len(shape))
-    axes = [_Axis(i - len(shape), n, i in reduced) for i, n in enumerate(shape) if n > 1]
-    is_flat_search = call.op in SEARCHES and len(reduced) > 1  # Its result counts in C order.
-    if strides and not is_flat_search:
-        axes.sort(key=lambda axis: -abs(strides[axis.number]))
-    kept, _ = _split(axes)
-    if kept == sorted(kept):
-        _reduce(call.op, terms, axes, out)
-        return
-    permuted = pool.allocate(tuple(axis.extent for axis in kept), out.dtype)
-    _reduce(call.op, terms, axes, permuted)
-    np.copyto(out.squeeze(), permuted.transpose([kept.index(axis) for axis in sorted(kept)]))
+    """Reduce `terms`, which have `shape`, into new memory.
+
+    They are taken in C order, as a call's result would be stored, unless they are a view.
+    """
+    plan = _plan(call.op, call.attributes["axis"], terms, shape, is_view, out.dtype)
+    results = out if plan.order is None else pool.allocate(plan.kept_shape, out.dtype)
+    workers = nests.workers_for(math.prod(shape))
+    buffers = _workspace(workers * plan.buffer_bytes)
+    states = _workspace((plan.slots or workers) * 2 * plan.plane_bytes)
+    counters = np.zeros(1 + plan.slots, np.int64)
+    plan.launch.run([*inputs, buffers, states, counters, results], workers)
+    if plan.order is not None:
+        np.copyto(out.squeeze(), results.transpose(plan.order))
 
 
-def _reduce(op: Op, terms: Formula, axes: Sequence[_Axis], out: Buffer) -> None:
+def _workspace(size: int) -> Buffer:
+    """Return aligned bytes. Like NumPy's own buffers they are few, and no pool counts them."""
+    memory = np.empty(size + VECTOR_BYTES, np.uint8)
+    return memory[-address_of(memory) % VECTOR_BYTES :]
+
+
+@functools.lru_cache(maxsize=nests.MOST_PLANS)
+def _plan(
+    op: Op, axis: Axes, terms: Formula, shape: FixedShape, is_view: bool, dtype: DType
+) -> _Plan:
+    numbers = check_axes(axis, len(shape))
+    axes = [_Axis(i - len(shape), n, i in numbers) for i, n in enumerate(shape) if n > 1]
+    if is_view and not (op in SEARCHES and axis is None):  # That one counts in C order.
+        axes.sort(key=lambda axis: -abs(terms.arrays[0].strides[axis.number]))
     axes = _with_sizes(axes, terms.dtype)
     kept, reduced = _split(axes)
     # In another order, one part of a product could overflow while another underflows.
-    is_in_order = op is reductions.PROD and out.dtype.kind == "f"
+    is_in_order = op is reductions.PROD and dtype.kind == "f"
     if axes[-1].is_reduced and _size(reduced) >= _FEWEST_TERMS_ALONG and not is_in_order:
         spread, width = Spread.TERMS, _lanes_along(op, terms.dtype, _size(reduced))
     else:
@@ -99,43 +122,49 @@ def _reduce(op: Op, terms: Formula, axes: Sequence[_Axis], out: Buffer) -> None:
     run_length = max(count_pieces(boxes, count_pieces(_RUNS, groups)), _SHORTEST_RUN)
     runs = 1 if is_in_order else count_pieces(boxes, run_length)
     batch = count_pieces(_BOXES_PER_JOB * runs, boxes)  # of runs, in one job
-    count = math.prod(axis.extent for axis in reduced)
-    workers = nests.workers_for(out.size * count)
     # Both have room for the idle lanes of a last vector, so that no load or store needs a mask.
-    buffers = _workspace(workers, 2 * _size(axes) + width)
-    states = _workspace(2 * (groups * runs if runs > 1 else workers), _size(kept) + width)
-    counters = np.zeros(1 + (groups if runs > 1 else 0), _WORD)
-
-    words += [_period(kept), _size(kept), _period(reduced), _size(reduced), boxes, runs, count]
-    words += [batch, groups * runs]
-    words += [buffers.ctypes.data, buffers.strides[0], states.ctypes.data, states.strides[0]]
-    words += [counters.ctypes.data, out.ctypes.data, *_in_place(terms, axes, spread, width)]
-    fold = Fold(op, out.dtype, reduced_loops, spread, width)
-    nests.start(program._replace(fold=fold), count_pieces(groups * runs, batch), words, workers)
+    buffer_bytes, plane_bytes = (
+        count_pieces(_WIDEST * (elements + width), VECTOR_BYTES) * VECTOR_BYTES
+        for elements in (2 * _size(axes), _size(kept))
+    )
+    words += [_period(kept), _size(kept), _period(reduced), _size(reduced)]
+    words += [math.prod(axis.extent for axis in reduced), boxes, runs, batch, groups * runs]
+    words += [buffer_bytes, plane_bytes]
+    words += _in_place(terms, axes, spread, width) or [False, 0, 0, 0]
+    program = program._replace(fold=Fold(op, dtype, reduced_loops, spread, width))
+    return _Plan(
+        Launch(program, count_pieces(groups * runs, batch), words),
+        buffer_bytes,
+        plane_bytes,
+        slots=groups * runs if runs > 1 else 0,
+        kept_shape=tuple(axis.extent for axis in kept),
+        order=None if kept == sorted(kept) else [kept.index(axis) for axis in sorted(kept)],
+    )
 
 
 def _in_place(terms: Formula, axes: Sequence[_Axis], spread: Spread, width: int) -> list[int]:
-    """Return the strides of a stored box's results and terms, and the last address for one.
+    """Return the words that fold boxes where they are stored, or none if that cannot be done.
 
-    Beyond it, idle lanes would leave the array. It is 0 if no box can be folded where it is.
+    The last is the offset beyond which a box's idle lanes would leave the array.
     """
-    if terms.instructions or terms.pitches:
-        return [0, 0, 0]
+    if terms.instructions or terms.gathered:
+        return []
     (source,) = terms.arrays
     sizes, strides = [], []
     for part in _split(axes):
-        steps = nests.strides_along(source, [axis.number for axis in part])
+        steps = source.strides_along([axis.number for axis in part])
         (size, *others), ((stride, *_),) = merge_axes([axis.size for axis in part], [steps])
         if others or stride < 0:
-            return [0, 0, 0]
+            return []
         sizes.append(size)
         strides.append(stride)
     in_lanes = spread is Spread.TERMS
-    if spread is not Spread.STRIDED_RESULTS and strides[in_lanes] != source.itemsize:
-        return [0, 0, 0]
+    if spread is not Spread.STRIDED_RESULTS and strides[in_lanes] != source.dtype.itemsize:
+        return []
     sizes[in_lanes] += width
-    reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return [*strides, max(byte_bounds(source)[1] - source.itemsize - reach, 0)]
+    start, end = nests.bounds(*source)
+    last = end - nests.bounds(sizes, strides, source.dtype)[1]
+    return [True, *strides, last] if last >= start else []
 
 
 def _lanes_along(op: Op, source: DType, terms: int) -> int:
@@ -144,13 +173,6 @@ def _lanes_along(op: Op, source: DType, terms: int) -> int:
         return _LANES
     most = min(2 * VECTOR_BYTES // source.itemsize, VECTOR_BYTES)
     return most if terms >= _LANES * most else _LANES
-
-
-def _workspace(rows: int, words: int) -> Buffer:
-    """Return aligned rows. Like NumPy's own buffers they are small, and no pool counts them."""
-    pitch = count_pieces(words * _WORD.itemsize, VECTOR_BYTES) * VECTOR_BYTES
-    memory = np.empty(rows * pitch + VECTOR_BYTES, np.uint8)
-    return np.ndarray((rows, pitch), np.uint8, memory, -memory.ctypes.data % VECTOR_BYTES)
 
 
 def _split(axes: Sequence[_Axis]) -> tuple[list[_Axis], list[_Axis]]:
@@ -196,7 +218,7 @@ def _nest(
 ) -> tuple[Nest, tuple[bool, ...]]:
     """Return the loops that fill the buffer, and for each whether it is cut by terms."""
     packed = nests.packed_strides([axis.size for axis in buffered], terms.dtype.itemsize)
-    strides = [nests.strides_along(x, [axis.number for axis in axes]) for x in terms.arrays]
+    strides = [x.strides_along([axis.number for axis in axes]) for x in terms.arrays]
     strides.append([packed[buffered.index(axis)] for axis in axes])
     extents, tile, reduced_loops = [], [], []
     merged: list[list[int]] = [[] for _ in strides]

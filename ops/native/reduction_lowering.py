@@ -30,28 +30,29 @@ class _Box(NamedTuple):
 
 
 class Folding:
-    def __init__(self, fold: Fold, source: DType, team: Team) -> None:
-        self._fold, self._source, self._team, self._builder = fold, source, team, team.builder
+    def __init__(self, fold: Fold, source: DType, team: Team, tiles: Tiles) -> None:
+        self._fold, self._source, self._tiles = fold, source, tiles
+        self._team, self._builder = team, team.builder
         self._results = team.next_word(), team.next_word()  # the period, and how many a box has
         self._terms = team.next_word(), team.next_word()
-        self._boxes, self._runs, count = (team.next_word() for _ in range(3))
+        count, self._boxes, self._runs = (team.next_word() for _ in range(3))  # of one group
         self._batch, self._all_runs = team.next_word(), team.next_word()
-        buffers, buffer_bytes = team.next_pointer(), team.next_word()
-        self._states, self._plane_bytes = team.next_pointer(), team.next_word()
-        # The first counts the workers, and each of the others a group's finished runs.
-        self._counters, self._out = team.next_pointer(), team.next_pointer()
+        buffer_bytes, self._plane_bytes = team.next_word(), team.next_word()
+        self._is_stored = self._builder.icmp_signed("!=", team.next_word(), INDEX(0))
         self._stored_strides = team.next_word(), team.next_word()
-        self._last_stored = team.next_pointer()
+        self._last_stored = team.advance(tiles.addresses[0], team.next_word(), INDEX(1))
+        # The first counter is of the workers, and each of the others of a group's finished runs.
+        self._states, self._counters, self._out = (team.next_pointer() for _ in range(3))
         self._worker = self._builder.sub(team.count(self._counters, INDEX(0), 1), INDEX(1))
-        self._buffer = team.advance(buffers, self._worker, buffer_bytes)
+        self._buffer = team.advance(tiles.addresses[-1], self._worker, buffer_bytes)
 
         zeros = Lanes(self._builder, ir.VectorType(element_type(source), fold.width)(None), source)
         self._neutral = zeros.constant(folds.neutral(fold.op, source))
         divisor = team.repeat(count, INTEGER, fold.width).astype(FLOAT)
         self._rule = folds.rule_of(fold.op, self._neutral, fold.dtype, divisor)
 
-    def emit(self, tiles: Tiles) -> None:
-        team, builder, fold = self._team, self._builder, self._fold
+    def emit(self) -> None:
+        team, builder, fold, tiles = self._team, self._builder, self._fold, self._tiles
         kept = [loop for loop, is_reduced in enumerate(fold.reduced) if not is_reduced]
         reduced = [loop for loop, is_reduced in enumerate(fold.reduced) if is_reduced]
         add_box = self._add_by_terms if fold.spread is Spread.TERMS else self._add_by_results
@@ -65,7 +66,7 @@ class Folding:
                 self._store(slot, result, self._rule.start)
             ranges = tiles.ranges(group, kept)
             with team.loop(*team.piece(run, run_length, self._boxes)) as number:
-                box = self._fetch(tiles, ranges | tiles.ranges(number, reduced))
+                box = self._fetch(ranges | tiles.ranges(number, reduced))
                 add_box(box, slot, results, *self._span(number, *self._terms))
             with builder.if_then(self._is_last_run(group, is_one_run)):
                 self._finish(builder.sub(slot, run), first, results)
@@ -77,18 +78,19 @@ class Folding:
         before = builder.mul(builder.udiv(box, per_period), period)
         return builder.add(before, start), builder.sub(stop, start)
 
-    def _fetch(self, tiles: Tiles, ranges: Mapping[int, Range]) -> _Box:
+    def _fetch(self, ranges: Mapping[int, Range]) -> _Box:
         """Compute a box into the buffer, unless it can be read where it is stored."""
         builder, itemsize = self._builder, INDEX(self._source.itemsize)
         if self._fold.spread is Spread.RESULTS:
             buffered = _Box(self._buffer, itemsize, builder.mul(self._results[1], itemsize))
         else:
             buffered = _Box(self._buffer, builder.mul(self._terms[1], itemsize), itemsize)
-        stored = _Box(tiles.corner(0, ranges), *self._stored_strides)
-        needs_buffer = builder.icmp_unsigned(">", stored.address, self._last_stored)
-        with builder.if_then(needs_buffer):
-            tiles.compute(ranges, {-1: self._buffer})
-        return _Box(*map(partial(builder.select, needs_buffer), buffered, stored))
+        stored = _Box(self._tiles.corner(0, ranges), *self._stored_strides)
+        fits = builder.icmp_unsigned("<=", stored.address, self._last_stored)
+        is_in_place = builder.and_(self._is_stored, fits)
+        with builder.if_then(builder.not_(is_in_place)):
+            self._tiles.compute(ranges, {-1: self._buffer})
+        return _Box(*map(partial(builder.select, is_in_place), stored, buffered))
 
     def _add_by_results(self, box: _Box, slot: Any, results: Any, first: Any, terms: Any) -> None:
         """Each lane takes one result's terms, in their order."""

@@ -27,13 +27,16 @@ class Team(Function):
 
     def __init__(self) -> None:
         super().__init__()
-        self._positions = itertools.count(2)
+        self._positions = itertools.count(3)
+        self._addresses = self.advance(self.words, self.word(2), INDEX(8))
 
     def next_word(self) -> Any:
         return self.word(next(self._positions))
 
     def next_pointer(self) -> Any:
-        return self.pointer(next(self._positions))
+        address = self.builder.load(self._addresses, typ=INDEX)
+        self._addresses = self.advance(self._addresses, INDEX(1), INDEX(8))
+        return self.builder.inttoptr(address, ir.PointerType())
 
     @contextmanager
     def jobs(self) -> Iterator[Any]:
@@ -86,16 +89,14 @@ class Tiles:
     def __init__(self, program: Program, team: Team) -> None:
         self._program, self._team, self._builder = program, team, team.builder
         self._extents = [(team.next_word(), team.next_word()) for _ in range(program.loops)]
-        self._addresses, self._strides = [], []
-        for _ in program.arrays:
-            self._addresses.append(team.next_pointer())
-            self._strides.append([team.next_word() for _ in range(program.loops)])
-        self._pitches = {array: team.next_word() for array in program.gathered}
+        self._strides = [[team.next_word() for _ in range(program.loops)] for _ in program.arrays]
+        self.addresses = [team.next_pointer() for _ in program.arrays]
+        self._pitches = [team.next_word() for _ in range(program.gathered)]
         # Loaded once: LLVM cannot know that the stores leave them alone.
         self._constants = {
-            array: team.load_element(self._addresses[array], dtype)
+            array: team.load_element(self.addresses[array], dtype)
             for array, (dtype, stride) in enumerate(program.arrays)
-            if stride is Stride.CONSTANT and array not in program.gathered
+            if stride is Stride.CONSTANT and array >= program.gathered
         }
 
     def ranges(self, tile: Any, loops: Sequence[int] | None = None) -> dict[int, Range]:
@@ -110,7 +111,7 @@ class Tiles:
 
     def corner(self, array: int, ranges: Mapping[int, Range]) -> Any:
         """Return the address of a tile's first element."""
-        address = self._addresses[array]
+        address = self.addresses[array]
         for loop, (start, _) in ranges.items():
             address = self._team.advance(address, start, self._strides[array][loop])
         return address
@@ -118,7 +119,7 @@ class Tiles:
     def compute(self, ranges: Mapping[int, Range], buffers: Mapping[int, Any] = {}) -> None:
         """Compute a tile. `buffers` has the addresses of arrays that hold only this tile."""
         team, builder, width = self._team, self._builder, self._program.width
-        rows = list(self._addresses)
+        rows = list(self.addresses)
         for array, address in buffers.items():
             for loop, (start, _) in ranges.items():
                 address = team.advance(address, builder.neg(start), self._strides[array][loop])
@@ -143,12 +144,12 @@ class Tiles:
 
     def _prefetch_row(self, index: Any) -> None:
         team, builder = self._team, self._builder
-        for array in self._pitches:
+        for array in range(self._program.gathered):
             end = team.at_most(builder.add(index, INDEX(_ROWS_AHEAD)), self._extents[0][0])
             number = team.advance(
-                self._addresses[-2], builder.sub(end, INDEX(1)), self._strides[-2][0]
+                self.addresses[-2], builder.sub(end, INDEX(1)), self._strides[-2][0]
             )
-            team.prefetch(self._picked(array, self._addresses[array], number))
+            team.prefetch(self._picked(array, self.addresses[array], number))
 
     def _body(self, rows: Sequence[Any], index: Any, width: int) -> None:
         program = self._program
@@ -170,7 +171,7 @@ class Tiles:
         if array in self._constants:
             return self._team.repeat(self._constants[array], dtype, width)
         address, kind, stride = self._locate(array, rows, index)
-        if array in self._pitches:
+        if array < self._program.gathered:
             numbers, numbers_kind, _ = self._locate(-2, rows, index)
             if numbers_kind is Stride.CONTIGUOUS:  # Each lane is of another row.
                 return self._gather(array, address, numbers, width)
