@@ -9,20 +9,18 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from time import perf_counter_ns
-from typing import TypeVar
+from typing import Protocol
 
 from ndflow.engine._monitor import is_inside, locked
 from ndflow.engine._recorder import InlineEvent, Recorder
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope
 from ndflow.engine._settings import settings
+from ndflow.engine._site import user_site
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import View, creations_of, reads_of
-
-Result = TypeVar("Result")
 
 # Handing more work than this to a worker takes no longer than doing it.
 INLINE_WORK = 8192
@@ -36,25 +34,42 @@ def try_tasks(group: list[Task]) -> bool:
     for task in group:
         if task.plan.work > INLINE_WORK:
             return False
-    if settings.serial or scheduler.postponed or is_inside() or _scope().cancelled_by():
-        return False
-    return locked(_run_if_free, group)
+    return _may_inline() and locked(_run_if_free, group)
 
 
-def try_function(
-    function: Callable[[], Result | None], reads: Sequence[View], writes: Sequence[View]
-) -> Result | None:
-    """Call a brief, built-in function now, if its arrays are free. None declines."""
+class Brief(Protocol):
+    """Built-in work that is known to take less time than a push of it."""
 
-    def call_if_free() -> Result | None:
-        is_free = all([_is_free(x, False) for x in reads] + [_is_free(x, True) for x in writes])
-        with suppress(MemoryError):
-            return function() if is_free and not (writes and scheduler.held) else None
+    written: list[View]
+
+    def name(self) -> str: ...
+
+    def compute_or_decline(self) -> list[View] | None: ...
+
+
+def try_brief(work: Brief, inputs: Sequence[View]) -> list[View] | None:
+    """Do the work now if its arrays are free, and return its new arrays. None declines."""
+    return locked(_do_if_free, work, inputs) if _may_inline() else None
+
+
+def _may_inline() -> bool:
+    return not (settings.serial or scheduler.postponed or is_inside() or _scope().cancelled_by())
+
+
+def _do_if_free(work: Brief, inputs: Sequence[View]) -> list[View] | None:
+    is_free = [_is_free(x, False) for x in inputs] + [_is_free(x, True) for x in work.written]
+    if not all(is_free) or (work.written and scheduler.held):
         return None
-
-    if not scheduler.allows_shortcut or is_inside() or _scope().cancelled_by():
+    started = perf_counter_ns()
+    try:
+        results = work.compute_or_decline()
+    except MemoryError:
         return None
-    return locked(call_if_free)
+    if scheduler.recorder and results is not None:
+        device = [*results, *inputs][0].device
+        event = InlineEvent(work.name(), user_site(), device, started)
+        scheduler.recorder.enter(event, inputs, [*results, *work.written])
+    return results
 
 
 def _run_if_free(group: list[Task]) -> bool:

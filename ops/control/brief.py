@@ -22,9 +22,7 @@ def try_inline(graph: Graph, count: int, inputs: Sequence[View]) -> list[View] |
     for literal in literals:
         slots[literal.outputs[0]] = View.of(**literal.call.attributes)
     group = CpuGroup.if_brief(call, [slots[slot] for slot in sources])
-    results = (
-        inline.try_function(group.compute_or_decline, inputs, group.written) if group else None
-    )
+    results = inline.try_brief(group, inputs) if group else None
     if results is None:
         return None
     return [results[outputs.index(slot)] for slot in graph.outputs[:count]]

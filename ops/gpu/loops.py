@@ -13,7 +13,8 @@ from ndflow.ops.gpu.compiler import kernel_for
 from ndflow.ops.gpu.loop_source import THREADS, Writer
 from ndflow.ops.loops.kernel import REPORT, REPORT_SHAPE, LoopKernel, Parts
 from ndflow.ops.loops.passes import fuse
-from ndflow.ops.loops.statements import Unsuitable, scratch_offsets
+from ndflow.ops.loops.scratch import scratch_offsets
+from ndflow.ops.loops.statements import Unsuitable
 from ndflow.ops.view import View
 from ndflow.storage.device import card_of
 

@@ -190,14 +190,3 @@ def sources(statement: Statement) -> list[Place]:
 
 def targets(block: Iterable[Statement]) -> list[Place]:
     return [x.target for x in walk(block) if isinstance(x, Map | Product | Fold | Repeat)]
-
-
-def scratch_offsets(routine: Routine, alignment: int) -> tuple[dict[int, int], int]:
-    """Return where each temporary in use starts in one buffer, and the size of that, in bytes."""
-    statements = *routine.prologue, *routine.step
-    places = [*targets(statements), *(x for inner in walk(statements) for x in sources(inner))]
-    offsets, end = {}, 0
-    for memory in sorted({x.memory for x in places if x.memory >= routine.arguments}):
-        offsets[memory] = end
-        end += -(-routine.temporaries[memory - routine.arguments] // alignment) * alignment
-    return offsets, max(end, alignment)

@@ -15,6 +15,7 @@ from typing import Any
 from llvmlite import ir
 
 from ndflow.ops.loops.numbers import BOOL
+from ndflow.ops.loops.scratch import scratch_offsets
 from ndflow.ops.loops.statements import (
     PART,
     STEP,
@@ -33,7 +34,6 @@ from ndflow.ops.loops.statements import (
     Statement,
     Test,
     places_in,
-    scratch_offsets,
     sources,
     targets,
     terms,
@@ -104,6 +104,11 @@ def _may_join(maps: list[Map], other: Map) -> bool:
     return loops[0][-1] == loops[1][-1] == loops[2][-1] or loops[2][-1] >= _LONG_ROW
 
 
+def _uses(block: Sequence[Statement]) -> Counter[int]:
+    read = (place for statement in walk(block) for place in sources(statement))
+    return Counter(place.base for place in (*targets(block), *read))
+
+
 def _places_of(maps: Sequence[Map]) -> list[Place]:
     return list(dict.fromkeys(x for target, value in maps for x in (target, *places_in(value))))
 
@@ -111,7 +116,7 @@ def _places_of(maps: Sequence[Map]) -> list[Place]:
 class _Lowering(Walker):
     def __init__(self, routine: Routine) -> None:
         super().__init__()
-        self._routine = routine
+        self._routine, self._uses = routine, _uses((*routine.prologue, *routine.step))
         function, builder = self.function, self.builder
         self._report, scratch = function.pointer(4), function.pointer(5)
         self.counters[PART] = function.word(3)
@@ -186,12 +191,15 @@ class _Lowering(Walker):
         """Emit one loop nest, in which what has been loaded or stored stays in registers."""
         places = _places_of(maps)
         widest = max(x.dtype.itemsize for target, value in maps for x in (target, *terms(value)))
+        uses = _uses(maps)
+        passing = {x for x in uses if x >= self._routine.arguments and uses[x] == self._uses[x]}
         for cursors, width in self.vectors(places[0].shape, places, VECTOR_BYTES // max(widest, 4)):
             by_place = dict(zip(places, cursors, strict=True))
             known: dict[Expression, Lanes] = {}
             for target, value in maps:
                 result = self._value(value, by_place, width, known).astype(target.dtype)
-                self.store(by_place[target], result)
+                if target.base not in passing or target.size == 1:
+                    self.store(by_place[target], result)
                 known[target] = result
 
     def _truth(self, condition: Expression) -> Any:

@@ -22,6 +22,7 @@ from ndflow.ops.loops.kernel import PAUSED, REPORT, REPORT_SHAPE, LoopKernel, Pa
 from ndflow.ops.loops.numbers import BOOL, INTEGER, call
 from ndflow.ops.loops.passes import fuse, hoist, hoist_inner, in_every_block
 from ndflow.ops.loops.rows import share_rows
+from ndflow.ops.loops.scratch import scratch_offsets
 from ndflow.ops.loops.statements import (
     Block,
     Branch,
@@ -31,7 +32,6 @@ from ndflow.ops.loops.statements import (
     Routine,
     Temporaries,
     Unsuitable,
-    scratch_offsets,
 )
 from ndflow.ops.native import panels
 from ndflow.ops.native.cache import kernel_for
@@ -180,14 +180,17 @@ class CpuGroup(CpuLoop):
             else cls(call, inputs)
         )
 
+    def name(self) -> str:
+        nodes = self.parts.call.attributes["body"].nodes
+        return f"native({', '.join(node.name for node in nodes if not is_view(node))})"
+
     def compute_or_decline(self) -> list[View] | None:
-        results = list(map(View.new, self.parts.call.attributes["interface"].results))
+        results = self._new_results()
         return None if self._launch(0, 1, results)[1] else results
 
     def compute(self, fail: Callable[[Failure, int | None], None]) -> list[View]:
         """Start the group and return its outputs. `fail` stops whatever is younger than an age."""
-        attributes = self.parts.call.attributes
-        results = list(map(View.new, attributes["interface"].results))
+        results = self._new_results()
 
         def function(age: int | None = None) -> None:
             outcome = self.outcome(self._launch(0, 1, results))
@@ -197,12 +200,14 @@ class CpuGroup(CpuLoop):
         if self._may_run_here(()):
             function()
         else:
-            names = (x.name for x in attributes["body"].nodes if not is_view(x))
-            operation = self.operation(f"native({', '.join(names)})", results)
+            operation = self.operation(self.name(), results)
             operation.function = partial(function, operation.age)
             scheduler.release_held()
             scheduler.push(charge(operation, (), results))
         return results + self.written
+
+    def _new_results(self) -> list[View]:
+        return list(map(View.new, self.parts.call.attributes["interface"].results))
 
 
 def _metered(routine: Routine) -> Routine:

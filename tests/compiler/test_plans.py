@@ -173,3 +173,20 @@ def test_explain_tells_each_way_and_its_reason():
     assert function.explain() == text
     nd.configure(native=False)
     assert "turned off" in function.explain()
+
+
+def test_a_kernels_temporaries_share_memory():
+    @nd.compile
+    def function(x):
+        for _ in range(20):
+            x = x - x.mean(0)[::-1] * x[::-1]
+        return x
+
+    host = np.random.default_rng(0).random((50, 40)) / 10
+    array = nd.array(host)
+    pool, sizes = loops.pool_of(nd.cpu()), []
+    with pytest.MonkeyPatch.context() as patch:
+        allocate = pool.allocate
+        patch.setattr(pool, "allocate", lambda *x: sizes.append(x[0][0]) or allocate(*x))
+        assert_same(function(array), function.__wrapped__(host), 1e-12)
+    assert host.nbytes < max(sizes) < 4 * host.nbytes

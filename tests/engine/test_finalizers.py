@@ -47,7 +47,7 @@ def test_what_is_pushed_on_a_loops_worker_is_no_part_of_the_loop(any_engine, gat
         return buffers[0] if buffers else None
 
     def interrupted(driver, graph, inputs, path):
-        if who == "finalizer" and graph is driver.call.attributes["body"]:
+        if who == "finalizer" and any(node.name == "step" for node in graph.nodes):
             collect_with(update)
         return replay(driver, graph, inputs, path)
 
