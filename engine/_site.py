@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import sys
 from typing import TypeAlias
@@ -15,9 +16,14 @@ def user_site(depth: int = 1) -> Site:
         frame = sys._getframe(depth)
     except ValueError:  # There is no such frame: a thread or an exit handler began in ndflow.
         frame = sys._getframe(1)
-    while str(frame.f_globals.get("__name__")).startswith("ndflow.") and frame.f_back:
-        frame = frame.f_back
+    while _is_ours(frame.f_globals.get("__name__")) and (caller := frame.f_back):
+        frame = caller
     return frame.f_code.co_filename, frame.f_lineno
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_ours(module: object) -> bool:
+    return str(module).startswith("ndflow.")
 
 
 def describe(name: str, site: Site) -> str:

@@ -11,6 +11,9 @@ import sys
 import threading
 from typing import Any
 
+# A fork takes locks in reverse order of registration, and must take the engine's last.
+import ndflow.engine  # noqa: F401
+
 _MODULES = {
     "compile": "ndflow._compile",
     **dict.fromkeys(["cond", "foreach", "while_loop"], "ndflow._control"),

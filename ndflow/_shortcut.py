@@ -32,7 +32,6 @@ _scope = current_scope.get
 _capture = capture.active.get
 _tape = capture.taping.get
 _run = scheduler.context.run
-_acquire, _release = lock.acquire, lock.release  # `with` takes twice as long.
 _new = object.__new__
 _NUMPY_ARRAY = np.ndarray
 
@@ -64,7 +63,7 @@ def try_ufunc(
         return None
     view: Any
     try:
-        _acquire()
+        lock.acquire()  # `with` takes twice as long.
         try:
             view = first._known
             if view and (variable := view.chunk.variable) and (variable.ledger or variable.stains):
@@ -88,18 +87,22 @@ def try_ufunc(
                 array = first
             elif type(result) is _NUMPY_ARRAY and result.size <= UNPOOLED_ELEMENTS:
                 array = _new(type(first))
-                array._known, array._small, array._home = None, result, home
-                array._small_device, array._mark = first._small_device, recorder and object()
+                array._known = None
+                array._small = result
+                array._small_device = first._small_device
+                array._home = home
+                array._mark = recorder and object()
             else:
                 array = _new(type(first))
                 array._value = _view_of(result, first._small_device)
             if recorder:
                 event = InlineEvent(ufunc.__name__, user_site(3), first._small_device, started)
+                # `Recorder.enter`, for arrays that may have no variable to give it.
                 reads = _mark(first), None, False, _mark(other), None, False
                 event.claims = (*reads, _mark(array), None, True)
                 recorder.append(event)
         finally:
-            _release()
+            lock.release()
     except BaseException:
         let_go()
         raise

@@ -106,7 +106,8 @@ def _is_free(view: View, writing: bool) -> bool:
 
 def _record(recorder: Recorder, task: Task, started: int) -> None:
     call, inputs, outputs = task.call, task.inputs, task.outputs
-    event = InlineEvent(call.op.name, call.where, task.plan.types[0].device, started)
+    site = call.site or user_site(6)  # Those before are ndflow's, and slow to look at.
+    event = InlineEvent(call.op.name, site, task.plan.types[0].device, started)
     if outputs:
         recorder.enter(event, reads_of(inputs), creations_of(outputs))
     else:

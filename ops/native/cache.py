@@ -6,6 +6,7 @@ fork never comes in the middle. `_using` guards the cache, so a look-up waits fo
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_KERNELS = 512
 
-_compiling = threading.Lock()
+_compiling = threading.RLock()
 _using = threading.Lock()
 _kernels: dict[Program | Routine, Kernel] = {}  # the least recently used comes first
 
@@ -35,6 +36,15 @@ def kernel_for(program: Program | Routine) -> Kernel:
             if len(_kernels) > _MOST_KERNELS:
                 del _kernels[next(iter(_kernels))]
     return kernel
+
+
+@functools.cache
+def processor_features() -> str:
+    """This loads LLVM."""
+    with _compiling:
+        from ndflow.ops.native.kernel import host
+
+        return host()[1]
 
 
 def _look_up(program: Program | Routine) -> Kernel | None:

@@ -25,6 +25,7 @@ from ndflow.ops.loops.statements import (
     Temporaries,
     store,
 )
+from ndflow.ops.native.cache import processor_features
 from ndflow.storage.layout import Layout
 
 # Rows further apart than this compete for the same few lines of the cache.
@@ -34,9 +35,7 @@ _FEW_BYTES = 16 << 10  # A matrix this small stays in the cache however it lies.
 
 def tile_of(target: Place) -> tuple[int, int]:
     """Return the rows and columns of a tile, which fills at most 3 in 4 of the registers."""
-    from ndflow.ops.native.kernel import host  # It loads LLVM.
-
-    rows, is_wide = target.shape[1], "+avx512f" in host()[1]
+    rows, is_wide = target.shape[1], "+avx512f" in processor_features()
     width = 256 if rows == 1 or is_wide else 128 if rows < 4 else 64
     # Rows that are left over would need code of their own.
     height = next((count for count in (6, 5, 4) if rows % count == 0), 6)
