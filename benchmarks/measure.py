@@ -21,7 +21,7 @@ from benchmarks.workloads import WORKLOADS, lstm_grad
 
 # A shared machine has slow spells, and ten short calls can all fall within one.
 LEAST_CALLS = 10
-LEAST_MILLISECONDS = 2000
+LEAST_MILLISECONDS = 1500
 
 
 def measure(workload_name: str, library_name: str, expected: str, once: str = "") -> dict[str, Any]:
