@@ -93,9 +93,9 @@ class Held:
 
     def _source(self, view: View) -> View | Held:
         maker = view.chunk.held
-        if maker is None or not view.is_whole():
+        if maker is None or not view.is_whole() or maker.call.op in _ENDS:
             return view
-        if maker.call.op in _ENDS or self.call.op is BOOLEAN_MASK:
+        if self.call.op is BOOLEAN_MASK:  # It begins a kernel.
             return view
         return maker if self.call.op in _ENDS or view.shape == self.type.shape else view
 
@@ -246,6 +246,7 @@ def _graph_of(root: Held) -> tuple[Graph, list[View], list[Access], list[str]]:
 
 
 def _run_kernel(graph: Graph, inputs: Sequence[View], output: View, exists: bool) -> None:
+    """Run a graph as one kernel, or else call by call, just as without fusion."""
     if tasks.run_natively(graph, inputs, output, exists):
         return
     views = dict(zip(graph.inputs, inputs, strict=True))

@@ -193,7 +193,7 @@ class Selection(Part):
 
 
 def run_natively(graph: Graph, inputs: Sequence[View], output: View, exists: bool) -> bool:
-    """Run a graph as one kernel, unless its arrays turn out to be too small for that."""
+    """Run a graph as one kernel, unless that turns out not to pay."""
     buffers = [view.buffer() for view in inputs]
     result = launch.run(graph, buffers, output.buffer_to_overwrite() if exists else None)
     if result is not None and not exists:

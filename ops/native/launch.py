@@ -15,6 +15,7 @@ from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.families.masks import BOOLEAN_MASK
+from ndflow.ops.families.reductions import ALL, ANY
 from ndflow.ops.graph import Graph
 from ndflow.ops.native import nests, overlap, reduction
 from ndflow.ops.native.functions import DTYPES, computes
@@ -77,7 +78,7 @@ def _has_unknown_rows(shape: Shape) -> bool:
 def run(graph: Graph, inputs: Sequence[Buffer], target: Buffer | None = None) -> Buffer | None:
     """Return the graph's one output: in new memory, or in `target`, which may overlap the inputs.
 
-    None declines, because the rows turn out to be too few.
+    None leaves the work to NumPy, as when the rows turn out to be too few.
     """
     buffers = dict(zip(graph.inputs, inputs, strict=True))
     shapes = _shapes(graph, buffers)
@@ -89,6 +90,9 @@ def run(graph: Graph, inputs: Sequence[Buffer], target: Buffer | None = None) ->
     terms = source if reduces else result
     if not _is_large(shapes[terms]):
         return None
+    is_scan = call.op in (ANY, ALL) and terms in buffers and buffers[terms].dtype == bool
+    if is_scan and math.prod(shapes[result]) == 1:
+        return None  # NumPy stops at the first element that decides, and has the same bits.
     formula, arrays = _formula(graph, buffers, terms, shapes[terms])
     type = graph.types[result]
     pool = pool_of(type.device)
@@ -111,7 +115,7 @@ def _shapes(graph: Graph, buffers: dict[int, Buffer]) -> dict[int, FixedShape]:
         shape = graph.types[output].shape
         if call.op is BOOLEAN_MASK:
             shape = int(np.count_nonzero(buffers[inputs[1]])), *shapes[inputs[0]][1:]
-        elif not all(is_fixed(graph.types[slot].shape) for slot in inputs):
+        elif not all(is_fixed(graph.types[slot].shape) for slot in (*inputs, output)):
             (shape,) = call.shapes([shapes[slot] for slot in inputs])
         assert is_fixed(shape)
         shapes[output] = shape

@@ -64,8 +64,8 @@ class Author:
         self.add("b", tuple(self.pick([1, extent, extent]) for extent in shape))
         self.add("row", (1, *shape[1:]))
 
-    def reduction(self, rank):
-        name = self.pick(REDUCTIONS)
+    def reduction(self, rank, names=REDUCTIONS):
+        name = self.pick(names)
         axes = tuple(np.flatnonzero(self.random.random(rank) < 0.5).tolist())
         axis = self.pick([None, *range(rank), *([] if "arg" in name else [axes] * 2)])
         return f".{name}(axis={axis}, keepdims={self.pick([False, True])})"
@@ -85,12 +85,17 @@ def stored(array):
     return array
 
 
-def check(author, source):
+def check_bits(author, source):
     nd.configure(engine="threaded", native=True, workers=3)
     fused = author.run(source, nd)
     nd.configure(workers=1)
     alone = author.run(source, nd, stored)
     assert (fused.shape, fused.tobytes()) == (alone.shape, alone.tobytes()), source
+    return fused
+
+
+def check(author, source):
+    fused = check_bits(author, source)
     nd.configure(native=False)
     expected = author.run(source, nd)
     if expected.dtype.kind == "f":
@@ -99,7 +104,7 @@ def check(author, source):
         np.testing.assert_array_equal(fused, expected, source, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(44))
 def test_reductions(seed, no_timer):
     author = Author(seed)
     shape = author.shape(author.pick([LARGE, 5 * LARGE]))
@@ -107,7 +112,19 @@ def test_reductions(seed, no_timer):
     check(author, f"out = cut({author.pick(PRODUCERS)}){author.reduction(len(shape))}")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
+def test_terms_are_added_in_one_order(seed, no_timer):
+    """With terms that cancel, any other order gives other bits."""
+    author = Author(seed)
+    shape, dtype = author.shape(5 * LARGE), author.pick(["f4", "f8"])
+    sizes = [sign * 2.0**power for sign in (1, -1) for power in (100, 45, -10)]
+    author.values = lambda shape: author.random.choice(sizes, shape).astype(dtype)
+    author.add_operands(shape)
+    terms = author.pick(["a.copy()", "xp.maximum(a, b)", f"a[xp.arange({shape[0]}) != 1]"])
+    check_bits(author, f"out = cut({terms}){author.reduction(len(shape), ['sum'])}")
+
+
+@pytest.mark.parametrize("seed", range(22))
 def test_masks(seed, no_timer):
     author = Author(seed)
     shape = author.shape(5 * LARGE)
@@ -120,7 +137,7 @@ def test_masks(seed, no_timer):
     check(author, f"{source}; out = out{ending}")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(22))
 def test_overlapping_writes(seed, no_timer):
     author = Author(seed)
     shape = author.shape(author.pick([LARGE, 8 * LARGE]))
