@@ -27,7 +27,7 @@ def _lag(team: Team, tiles: Tiles, write_back: Tiles) -> None:
     """See `overlap`. Whoever computes the last of three neighbours writes the middle one back."""
     builder = team.builder
     count, band_length, buffer_bytes = (team.next_word() for _ in range(3))
-    awaited = team.next_pointer()
+    awaited = team.counters()
 
     def buffer_of(tile: Any) -> Any:
         """A band's first tile has a buffer of its own, and the others take turns with two."""

@@ -35,6 +35,13 @@ class Geometry(NamedTuple):
     def of(array: Buffer) -> Geometry:
         return Geometry(array.shape, array.strides, array.dtype)
 
+    @functools.lru_cache(maxsize=MOST_PLANS)  # noqa: B019 - a geometry is only numbers
+    def bounds(self) -> tuple[int, int]:
+        """Return the range of bytes that holds it, counted from its first element."""
+        moves = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        back, forth = sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves)
+        return back, forth + self.dtype.itemsize
+
     def strides_along(self, axes: Sequence[int]) -> list[int]:
         """Return the strides that broadcast it. `axes` count from the end."""
         shape, strides, _ = self
@@ -63,15 +70,17 @@ class Nest(NamedTuple):
         return math.prod(map(count_pieces, self.extents, self.tile))
 
 
-class Launch(NamedTuple):
-    program: Program
-    jobs: int
-    words: Sequence[int]
+class Launch:
+    """A kernel's last `words` may be counters, of which each run gets a fresh copy."""
+
+    def __init__(self, program: Program, jobs: int, words: Sequence[int]) -> None:
+        self.program, self.jobs = program, jobs
+        self._words = array("q", [0, jobs, 3 + len(words), *words])
 
     def run(self, arrays: Sequence[Buffer], workers: int) -> None:
         """Run the kernel to its end, on at most so many workers."""
-        words = [0, self.jobs, 3 + len(self.words), *self.words, *map(address_of, arrays)]
-        arguments = (ctypes.c_int64 * len(words)).from_buffer(array("q", words))
+        words = self._words + array("q", map(address_of, arrays))
+        arguments = (ctypes.c_int64 * 1).from_buffer(words)
         kernel = kernel_for(self.program)
         run_together(lambda: kernel(arguments), min(workers, self.jobs))
 
@@ -82,12 +91,6 @@ def address_of(buffer: Buffer) -> int:
 
 def count_pieces(extent: int, size: int) -> int:
     return -(-extent // size)
-
-
-def bounds(extents: Sequence[int], strides: Sequence[int], dtype: DType) -> tuple[int, int]:
-    """Return the range of bytes that some loops cover, from the first element."""
-    moves = [(extent - 1) * stride for extent, stride in zip(extents, strides, strict=True)]
-    return sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves) + dtype.itemsize
 
 
 def loops_of(arrays: Sequence[Geometry]) -> tuple[list[int], list[tuple[int, ...]]]:

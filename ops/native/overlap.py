@@ -10,9 +10,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from ndflow.ops.native import nests
 from ndflow.ops.native.nests import Formula, Geometry, Launch, Nest, address_of, count_pieces
@@ -24,51 +21,55 @@ _FEWEST_BANDS = 4
 _LONGEST_BAND = 64
 
 
-class _Lag(NamedTuple):
-    launch: Launch
-    tiles: int
-    tile_elements: int
-
-
 def write(formula: Formula, inputs: Sequence[Buffer], out: Buffer, pool: Pool) -> None:
     """Compute a formula into memory that it may read."""
     target, start = Geometry.of(out), address_of(out)
     offsets = tuple(
         (position, offset)
-        for position, source in enumerate(inputs)
-        if np.may_share_memory(source, out)
-        and ((offset := address_of(source) - start) or formula.arrays[position] != target)
+        for position, source in enumerate(formula.arrays)
+        if _overlaps(source, target, offset := address_of(inputs[position]) - start)
     )
     if not offsets:
         nests.fill(formula, inputs, out)
-    elif lag := _plan_lag(formula, target, offsets):
-        held = pool.allocate((lag.launch.jobs * TILES_HELD, lag.tile_elements), out.dtype)
-        # For each tile, and one more at each end: how many of it and its neighbours are to come.
-        awaited = np.full(lag.tiles + 2, 3, np.int64)
-        awaited[1] = awaited[-2] = 2
-        # Each of the two programs has the held tiles as one of its arrays.
-        lag.launch.run([*inputs, held, held, out, awaited], nests.workers_for(out.size))
+    elif plan := _plan_lag(formula, target, offsets):
+        launch, tile = plan
+        held = pool.allocate((launch.jobs * TILES_HELD, *tile), out.dtype)
+        # It is the output of the first program, and the input of the write-back.
+        launch.run([*inputs, held, held, out], nests.workers_for(out.size))
     else:
         scratch = pool.allocate(out.shape, out.dtype)
         nests.fill(formula, inputs, scratch)
         nests.fill(Formula((), (Geometry.of(scratch),), out.dtype), [scratch], out)
 
 
-@functools.lru_cache(maxsize=nests.MOST_PLANS)
-def _plan_lag(formula: Formula, out: Geometry, offsets: tuple[tuple[int, int], ...]) -> _Lag | None:
-    """`offsets` has the inputs that overlap the target, each with its distance in bytes.
+def _overlaps(source: Geometry, out: Geometry, offset: int) -> bool:
+    """Tell whether storing one element might change another that is yet to be read.
 
+    NumPy's test lets go of the GIL, which costs 5 ms while the caller runs Python.
+    """
+    (low, high), (start, end) = source.bounds(), out.bounds()
+    return offset + low < end and start < offset + high and (offset != 0 or source != out)
+
+
+@functools.lru_cache(maxsize=nests.MOST_PLANS)
+def _plan_lag(
+    formula: Formula, out: Geometry, offsets: tuple[tuple[int, int], ...]
+) -> tuple[Launch, list[int]] | None:
+    """Return the launch and a tile's extents, unless there would be too few tiles.
+
+    `offsets` has the inputs that overlap the target, each with its distance in bytes.
     A row is a step of the outermost loop, and a tile has as many as any row reaches over.
     """
     extents, (*sources, target) = nests.loops_of([*formula.arrays, out])
-    rows = count_pieces(_TILE_BYTES, math.prod(extents[1:]) * out.dtype.itemsize)
-    start, end = nests.bounds(extents[1:], target[1:], out.dtype)
+    row = tuple(extents[1:])
+    rows = count_pieces(_TILE_BYTES, math.prod(row) * out.dtype.itemsize)
+    start, end = Geometry(row, target[1:], out.dtype).bounds()
     for position, offset in offsets:
         if sources[position][0] != target[0]:
             return None
-        low, high = nests.bounds(extents[1:], sources[position][1:], formula.arrays[position].dtype)
+        low, high = Geometry(row, sources[position][1:], formula.arrays[position].dtype).bounds()
         rows = max(rows, (max(offset + high - start, end - offset - low) - 1) // abs(target[0]))
-    tiles, tile = count_pieces(extents[0], rows), [rows, *extents[1:]]
+    tiles, tile = count_pieces(extents[0], rows), [rows, *row]
     band = min(tiles // _FEWEST_BANDS, _LONGEST_BAND)
     if band < TILES_HELD:
         return None
@@ -78,5 +79,6 @@ def _plan_lag(formula: Formula, out: Geometry, offsets: tuple[tuple[int, int], .
         Formula((), (out,), out.dtype), Nest(extents, tile, [packed, target])
     )
     words += [*copy_words, tiles, band, rows * packed[0]]
-    launch = Launch(program._replace(write_back=copy), count_pieces(tiles, band), words)
-    return _Lag(launch, tiles, math.prod(tile))
+    # For each tile, and one more at each end: how many of it and its neighbours are to come.
+    words += [3, 2, *[3] * (tiles - 2), 2, 3]
+    return Launch(program._replace(write_back=copy), count_pieces(tiles, band), words), tile

@@ -21,7 +21,7 @@ import numpy as np
 from ndflow.ops.families import reductions
 from ndflow.ops.native import nests
 from ndflow.ops.native.functions import DTYPES, converts
-from ndflow.ops.native.nests import Formula, Launch, Nest, address_of, count_pieces
+from ndflow.ops.native.nests import Formula, Geometry, Launch, Nest, address_of, count_pieces
 from ndflow.ops.native.program import VECTOR_BYTES, Fold, Spread, merge_axes
 from ndflow.ops.registry import Call, Op
 from ndflow.ops.shapes import Axes, FixedShape, check_axes
@@ -85,8 +85,7 @@ def run(
     workers = nests.workers_for(math.prod(shape))
     buffers = _workspace(workers * plan.buffer_bytes)
     states = _workspace((plan.slots or workers) * 2 * plan.plane_bytes)
-    counters = np.zeros(1 + plan.slots, np.int64)
-    plan.launch.run([*inputs, buffers, states, counters, results], workers)
+    plan.launch.run([*inputs, buffers, states, results], workers)
     if plan.order is not None:
         np.copyto(out.squeeze(), results.transpose(plan.order))
 
@@ -131,6 +130,7 @@ def _plan(
     words += [math.prod(axis.extent for axis in reduced), boxes, runs, batch, groups * runs]
     words += [buffer_bytes, plane_bytes]
     words += _in_place(terms, axes, spread, width) or [False, 0, 0, 0]
+    words += [0] * (1 + groups if runs > 1 else 1)
     program = program._replace(fold=Fold(op, dtype, reduced_loops, spread, width))
     return _Plan(
         Launch(program, count_pieces(groups * runs, batch), words),
@@ -162,8 +162,8 @@ def _in_place(terms: Formula, axes: Sequence[_Axis], spread: Spread, width: int)
     if spread is not Spread.STRIDED_RESULTS and strides[in_lanes] != source.dtype.itemsize:
         return []
     sizes[in_lanes] += width
-    start, end = nests.bounds(*source)
-    last = end - nests.bounds(sizes, strides, source.dtype)[1]
+    start, end = source.bounds()
+    last = end - Geometry(tuple(sizes), tuple(strides), source.dtype).bounds()[1]
     return [True, *strides, last] if last >= start else []
 
 

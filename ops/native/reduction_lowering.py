@@ -42,7 +42,8 @@ class Folding:
         self._stored_strides = team.next_word(), team.next_word()
         self._last_stored = team.advance(tiles.addresses[0], team.next_word(), INDEX(1))
         # The first counter is of the workers, and each of the others of a group's finished runs.
-        self._states, self._counters, self._out = (team.next_pointer() for _ in range(3))
+        self._counters = team.counters()
+        self._states, self._out = team.next_pointer(), team.next_pointer()
         self._worker = self._builder.sub(team.count(self._counters, INDEX(0), 1), INDEX(1))
         self._buffer = team.advance(tiles.addresses[-1], self._worker, buffer_bytes)
 

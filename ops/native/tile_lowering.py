@@ -33,6 +33,10 @@ class Team(Function):
     def next_word(self) -> Any:
         return self.word(next(self._positions))
 
+    def counters(self) -> Any:
+        """Return the address of the words that are left."""
+        return self.advance(self.words, INDEX(next(self._positions)), INDEX(8))
+
     def next_pointer(self) -> Any:
         address = self.builder.load(self._addresses, typ=INDEX)
         self._addresses = self.advance(self._addresses, INDEX(1), INDEX(8))
