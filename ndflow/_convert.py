@@ -38,16 +38,17 @@ NUMBER_TYPES = (bool, int, float, complex)
 class Handle:
     """The base of `NDArray`, for the modules that `NDArray` is itself built from."""
 
-    __slots__ = ("__weakref__", "_home", "_known", "_mark", "_small", "_small_device")
+    __slots__ = ("__weakref__", "_device", "_home", "_known", "_mark", "_size", "_small")
 
     # None for a result that only `_shortcut` has seen. That has instead the scope that it was made
     # in and, if a trace was open, its variable's mark.
     _known: Value | None
     _home: Scope
     _mark: object
-    # The shortcut's note of the buffer, if the array is whole, small and on the host.
+    # The shortcut's notes of the buffer, if the array is whole, small and on the host.
     _small: Buffer | None
-    _small_device: Device
+    _device: Device
+    _size: int
 
     @property
     def _value(self) -> Value:
@@ -61,7 +62,7 @@ class Handle:
         if self._known is not None:  # Another thread came first.
             return self._known
         assert self._small is not None
-        view = View.of(self._small, self._small_device)
+        view = View.of(self._small, self._device)
         view.chunk.home = self._home
         if self._mark:
             view.variable.mark = self._mark

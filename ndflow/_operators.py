@@ -15,7 +15,7 @@ from ndflow._convert import (
     to_operands,
     to_values,
 )
-from ndflow._shortcut import try_ufunc
+from ndflow._shortcut import shortcut
 from ndflow.ops import dispatch
 from ndflow.ops.dispatch import Output
 from ndflow.ops.families.elementwise import UFUNCS
@@ -40,35 +40,21 @@ def _compute(ufunc: np.ufunc, items: Sequence[ArrayLike]) -> Value:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Array]:
-    def method(self: Array) -> Array:
-        quick = try_ufunc(ufunc, self)
-        return self._wrap(_compute(ufunc, [self])) if quick is None else quick
-
-    return method
+    return shortcut(ufunc, lambda self, nothing: self._wrap(_compute(ufunc, [self])))
 
 
-def _binary(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
-    def method(self: Array, other: ArrayLike) -> Array:
-        if other is not None and (quick := try_ufunc(ufunc, self, other)) is not None:
-            return quick
-        if not isinstance(other, _ACCEPTED):
-            return NotImplemented  # type: ignore[no-any-return]
-        return self._wrap(_compute(ufunc, [self, other]))
-
-    return method
-
-
-def _reflected(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Array, ArrayLike], Array]:
     def method(self: Array, other: ArrayLike) -> Array:
         if not isinstance(other, _ACCEPTED):
             return NotImplemented  # type: ignore[no-any-return]
-        quick = try_ufunc(ufunc, self, other, reflected=True)
-        return self._wrap(_compute(ufunc, [other, self])) if quick is None else quick
+        return self._wrap(_compute(ufunc, [other, self] if reflected else [self, other]))
 
-    return method
+    return shortcut(ufunc, method, reflected=reflected)
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
+    try_shortcut = shortcut(ufunc, in_place=True)
+
     def method(self: Array, other: ArrayLike) -> Array:
         value = self._value
         if not isinstance(other, _ACCEPTED) or (
@@ -77,7 +63,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
             return NotImplemented  # type: ignore[no-any-return]  # So Python rebinds a scalar.
         # An integer power can raise with half of its output written.
         is_safe = value.kind is _WRITABLE and ufunc is not np.power
-        if not is_safe or try_ufunc(ufunc, self, other, in_place=True) is None:
+        if not is_safe or try_shortcut(self, other) is None:
             dispatch.check_writable(value)
             operands = to_operands([self, other])
             dispatch.apply_elementwise(UFUNCS[ufunc], operands, Output(value, "broadcast"))
@@ -87,7 +73,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
 
 
 def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
-    return _binary(ufunc), _reflected(ufunc), _in_place(ufunc)
+    return _binary(ufunc), _binary(ufunc, reflected=True), _in_place(ufunc)
 
 
 class Operators(Handle):

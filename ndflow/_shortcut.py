@@ -8,14 +8,16 @@ held call, though it may be an input of one.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any
 
 import numpy as np
 
 from ndflow._convert import Handle
 from ndflow.engine._monitor import let_go, lock
-from ndflow.engine._recorder import InlineEvent
+from ndflow.engine._recorder import InlineEvent, Recorder
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
 from ndflow.engine._site import user_site
@@ -26,8 +28,6 @@ from ndflow.ops.view import TrackedChunk, View
 from ndflow.storage.device import Device, Gpu
 from ndflow.storage.pool import UNPOOLED_ELEMENTS, Buffer
 
-Array = TypeVar("Array", bound=Handle)
-
 _scope = current_scope.get
 _capture = capture.active.get
 _tape = capture.taping.get
@@ -36,77 +36,96 @@ _new = object.__new__
 _NUMPY_ARRAY = np.ndarray
 
 
-def try_ufunc(
-    ufunc: Any, first: Array, second: Any = None, reflected: bool = False, in_place: bool = False
-) -> Array | None:
-    """Apply `ufunc` to an array and, if given, an array or a Python number. None declines."""
-    if not scheduler.allows_shortcut or _capture() is not None or _tape() is not None:
-        return None
-    home = _scope()
-    if home is not root_scope and home.cancelled_by():
-        return None
-    right: Any
-    left = first._small
-    if left is None and (left := _find_small_buffer(first)) is None:
-        return None
-    if type(second) is type(first):
-        right, other = second._small, second
-        if right is None and (right := _find_small_buffer(second)) is None:
-            return None
-        if second._small_device is not first._small_device:
-            return None
-        if left.size * right.size > INLINE_WORK and left.shape != right.shape:
-            return None  # Broadcasting could make the result large.
-    elif second is None or type(second) is float or type(second) is int:
-        right, other = second, first
-    else:
-        return None
-    view: Any
-    try:
-        lock.acquire()  # `with` takes twice as long.
+class _Declined(Exception):
+    """Leaves the lock, with nothing changed."""
+
+
+def _decline(first: Any, second: Any) -> None:
+    return None
+
+
+def shortcut(
+    ufunc: Any,
+    otherwise: Callable[[Any, Any], Any] = _decline,
+    *,
+    reflected: bool = False,
+    in_place: bool = False,
+) -> Callable[..., Any]:
+    """Return a function that applies `ufunc` to an array and any second operand.
+
+    Where it cannot, it returns what `otherwise` does. So it can itself be an operator's method.
+    """
+    numbers = (float, int) if ufunc.nin == 2 else (NoneType,)
+
+    def apply(first: Any, second: Any = None) -> Any:
+        if not scheduler.allows_shortcut or _capture() is not None or _tape() is not None:
+            return otherwise(first, second)
+        home = _scope()
+        if home is not root_scope and home.cancelled_by():
+            return otherwise(first, second)
+        left = first._small
+        if left is None and (left := _find_small_buffer(first)) is None:
+            return otherwise(first, second)
+        if type(second) is type(first):
+            right, other = second._small, second
+            if (
+                (right is None and (right := _find_small_buffer(second)) is None)
+                or second._device is not first._device
+                # Broadcasting could make the result large.
+                or (first._size * second._size > INLINE_WORK and left.shape != right.shape)
+            ):
+                return otherwise(first, second)
+        elif type(second) in numbers:
+            right, other = second, first
+        else:
+            return otherwise(first, second)
         try:
-            view = first._known
-            if view and (variable := view.chunk.variable) and (variable.ledger or variable.stains):
-                return None
-            if in_place and (scheduler.held or view.chunk.history):
-                return None
-            view = other._known
-            if view and (variable := view.chunk.variable) and (variable.ledger or variable.stains):
-                return None
-            started = perf_counter_ns() if (recorder := scheduler.recorder) else 0
+            lock.acquire()  # `with` takes twice as long.
             try:
+                view = other._known
+                if view and (used := view.chunk.variable) and (used.ledger or used.stains):
+                    raise _Declined
+                view = first._known
+                if view and (used := view.chunk.variable) and (used.ledger or used.stains):
+                    raise _Declined
+                started = perf_counter_ns() if (recorder := scheduler.recorder) else 0
+                try:
+                    if in_place:
+                        if scheduler.held or view.chunk.history:
+                            raise _Declined
+                        result = _run(ufunc, left, right, left)
+                    elif right is None:
+                        result = _run(ufunc, left)
+                    else:
+                        result = _run(ufunc, right, left) if reflected else _run(ufunc, left, right)
+                except Exception:
+                    raise _Declined from None
                 if in_place:
-                    result = _run(ufunc, left, right, left)
-                elif right is None:
-                    result = _run(ufunc, left)
+                    array = first
+                elif type(result) is _NUMPY_ARRAY and (size := result.size) <= UNPOOLED_ELEMENTS:
+                    array = _new(type(first))
+                    array._known = None
+                    array._small = result
+                    array._size = size
+                    array._device = first._device
+                    array._home = home
+                    array._mark = recorder and object()
                 else:
-                    result = _run(ufunc, right, left) if reflected else _run(ufunc, left, right)
-            except Exception:
-                return None
-            if in_place:
-                array = first
-            elif type(result) is _NUMPY_ARRAY and result.size <= UNPOOLED_ELEMENTS:
-                array = _new(type(first))
-                array._known = None
-                array._small = result
-                array._small_device = first._small_device
-                array._home = home
-                array._mark = recorder and object()
-            else:
-                array = _new(type(first))
-                array._value = _view_of(result, first._small_device)
-            if recorder:
-                event = InlineEvent(ufunc.__name__, user_site(3), first._small_device, started)
-                # `Recorder.enter`, for arrays that may have no variable to give it.
-                reads = _mark(first), None, False, _mark(other), None, False
-                event.claims = (*reads, _mark(array), None, True)
-                recorder.append(event)
-        finally:
-            lock.release()
-    except BaseException:
-        let_go()
-        raise
-    return array
+                    array = _new(type(first))
+                    array._value = _view_of(result, first._device)
+                if recorder:
+                    _record(recorder, ufunc.__name__, started, first, other, array)
+                return array
+            finally:
+                lock.release()
+        except _Declined:
+            pass
+        except BaseException:
+            let_go()
+            raise
+        return otherwise(first, second)
+
+    return apply
 
 
 def _find_small_buffer(array: Handle) -> Buffer | None:
@@ -115,7 +134,7 @@ def _find_small_buffer(array: Handle) -> Buffer | None:
         buffer, device = value.chunk.buffer, value.chunk.device
         is_on_host = isinstance(buffer, np.ndarray) and type(device) is not Gpu
         if is_on_host and buffer is not None and buffer.size <= INLINE_WORK:
-            array._small_device, array._small = device, buffer
+            array._device, array._size, array._small = device, buffer.size, buffer
     return array._small
 
 
@@ -126,6 +145,15 @@ def _view_of(result: Buffer | np.generic, device: Device) -> View:
     else:
         view.chunk.adopt(result)
     return view
+
+
+def _record(
+    recorder: Recorder, name: str, started: int, first: Any, second: Any, result: Any
+) -> None:
+    """Like `Recorder.enter`, for arrays that may have no variable to give it."""
+    event = InlineEvent(name, user_site(3), first._device, started)
+    event.claims = _mark(first), None, False, _mark(second), None, False, _mark(result), None, True
+    recorder.append(event)
 
 
 def _mark(array: Any) -> object:

@@ -10,7 +10,7 @@ import numpy as np
 from ndflow._convert import ArrayLike, to_operands, to_value
 from ndflow._functions.selection import nonzero
 from ndflow._ndarray import NDArray, apply_elementwise, compute, wrap
-from ndflow._shortcut import try_ufunc
+from ndflow._shortcut import shortcut
 from ndflow.ops import dispatch
 from ndflow.ops.families.elementwise import CLIP, ROUND, UFUNCS, WHERE
 
@@ -29,8 +29,10 @@ def _name_after(ufunc: np.ufunc, function: Any) -> None:
 
 
 def _unary(ufunc: np.ufunc) -> _Unary:
+    try_shortcut = shortcut(ufunc)
+
     def function(x: ArrayLike, /, out: NDArray | None = None) -> NDArray:
-        quick = try_ufunc(ufunc, x) if out is None and isinstance(x, NDArray) else None
+        quick = try_shortcut(x) if out is None and isinstance(x, NDArray) else None
         return apply_elementwise(UFUNCS[ufunc], [x], out) if quick is None else quick
 
     _name_after(ufunc, function)
@@ -38,10 +40,10 @@ def _unary(ufunc: np.ufunc) -> _Unary:
 
 
 def _binary(ufunc: np.ufunc) -> _Binary:
+    try_shortcut = shortcut(ufunc)
+
     def function(x1: ArrayLike, x2: ArrayLike, /, out: NDArray | None = None) -> NDArray:
-        quick = None
-        if out is None and isinstance(x1, NDArray) and x2 is not None:
-            quick = try_ufunc(ufunc, x1, x2)
+        quick = try_shortcut(x1, x2) if out is None and isinstance(x1, NDArray) else None
         return apply_elementwise(UFUNCS[ufunc], [x1, x2], out) if quick is None else quick
 
     _name_after(ufunc, function)
