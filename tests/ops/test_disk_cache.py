@@ -1,6 +1,5 @@
 """The cache of kernels on disk: what it finds again, and what it must never trust."""
 
-import gc
 import os
 import shutil
 import time
@@ -13,7 +12,6 @@ import ndflow as nd
 from ndflow.engine._settings import Settings, settings
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.native import cache, disk, fingerprint, kernel
-from ndflow.ops.registry import Op, WriteOp
 from tests.helpers import LARGE, assert_same, run_python
 
 KEY, OTHER_KEY, CODE = "a" * 64, "a" * 63 + "b", bytes(range(256))
@@ -118,9 +116,14 @@ def test_programs_that_differ_have_different_keys():
 
 
 def test_a_name_identifies_any_op_that_a_program_may_hold():
-    ops = [item for item in gc.get_objects() if issubclass(type(item), Op)]
-    ops = [op for op in ops if not (op.is_opaque or isinstance(op, WriteOp))]
-    assert len({(type(op), op.name, op.num_outputs) for op in ops}) == len(ops)
+    result = run_python("""
+        import collections, gc, ndflow.ops.native.kernel
+        from ndflow.ops.registry import Op, WriteOp
+        nd.compile
+        ops = [x for x in gc.get_objects() if isinstance(x, Op) and not isinstance(x, WriteOp)]
+        print(set(collections.Counter((type(x), x.name, x.num_outputs) for x in ops).values()))
+    """)
+    assert result.stdout == "{1}\n"
 
 
 def test_no_changed_byte_or_length_goes_unnoticed(file):
