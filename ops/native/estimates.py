@@ -23,6 +23,7 @@ from ndflow.ops.loops.statements import (
     walk,
 )
 from ndflow.ops.native.functions import BY_LANE, DTYPES, computes, converts, lanes_in_loop
+from ndflow.ops.native.panels import is_streamed
 from ndflow.ops.registry import Call
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
@@ -32,6 +33,8 @@ MOST_FOR_A_STEP = 4_000_000
 # A statement that takes longer is better shared among the workers.
 _MOST_FOR_A_STATEMENT = 500_000
 _PER_TERM, _PER_LANE_CALL, _PER_FOLDED, _PER_MULTIPLIED_BYTE = 0.3, 10, 1.5, 0.01
+_ROWS_PER_FETCH = 4
+_MOST_REPACKED = 1 << 16
 # The time to compile grows faster than their number.
 _MOST_STATEMENTS = 1000
 
@@ -43,6 +46,10 @@ def estimate(call: Call, inputs: Sequence[Type]) -> tuple[float, int]:
         raise Unsuitable("it is on a GPU")
     check_static(call)
     step = Parts(call, (), (), list(map(View.new, inputs))).flatten().routine.step
+    for product in (statement for statement in step if isinstance(statement, Product)):
+        # Outside a loop, the panels would be copied again at each launch.
+        if product.right.size > _MOST_REPACKED and not is_streamed(product):
+            raise Unsuitable("it is large")
     return checked_cost(step), sum(1 for _ in walk(step))
 
 
@@ -102,8 +109,9 @@ def _check(statement: Statement) -> None:
 
 def _own_cost(statement: Statement) -> float:
     match statement:
-        case Product(target, left):
-            return target.size * left.shape[2] * target.dtype.itemsize * _PER_MULTIPLIED_BYTE
+        case Product(target, _, right):  # With few rows, it waits for memory.
+            rows = max(target.shape[1], _ROWS_PER_FETCH)
+            return rows * right.size * target.dtype.itemsize * _PER_MULTIPLIED_BYTE
         case Fold(_, source):
             return source.size * _PER_FOLDED
     each = sum(_PER_LANE_CALL if call.op in BY_LANE else _PER_TERM for call in _calls(statement))

@@ -44,6 +44,7 @@ from ndflow.ops.native.cursors import Cursor, Walker
 from ndflow.ops.native.functions import lanes_in_loop
 from ndflow.ops.native.lanes import Lanes
 from ndflow.ops.native.memory import INDEX
+from ndflow.ops.native.panels import is_streamed
 from ndflow.ops.native.program import VECTOR_BYTES, merge_axes
 
 _MOST_PLACES = 32
@@ -161,6 +162,8 @@ class _Lowering(Walker):
             match statement:
                 case list():
                     self._maps(statement)
+                case Product() if is_streamed(statement):
+                    loop_sums.streamed_product(self, *statement)
                 case Product():
                     loop_sums.product(self, *statement)
                 case Fold():

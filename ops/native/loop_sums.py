@@ -18,10 +18,11 @@ from ndflow.ops.native.cursors import Cursor, Walker
 from ndflow.ops.native.lanes import Lanes
 from ndflow.ops.native.memory import INDEX
 from ndflow.ops.native.panels import tile_of
-from ndflow.ops.native.program import merge_axes
+from ndflow.ops.native.program import VECTOR_BYTES, merge_axes
 
 # A product adds this many terms in turn, and then adds such sums, which keeps rounding small.
 _RUN = 256
+_STREAMS = 8  # rows of a large matrix, read side by side
 _LANES = 8  # of the float64 that a sum is kept in
 
 
@@ -109,6 +110,38 @@ def product(walker: Walker, target: Place, left: Place, right: Place) -> None:
                     walker.store(walker.at(corner, None, INDEX(number)), total)
 
 
+def streamed_product(walker: Walker, target: Place, left: Place, right: Place) -> None:
+    """Add a few rows of the right factor at a time to the target, which stays in the cache."""
+    stack, rows, columns = target.shape
+    out, a, b = map(walker.cursor, (target, left, right))
+    width = VECTOR_BYTES // target.dtype.itemsize
+
+    def sweep(layer: Any, k: Any, count: int, *, is_first: bool) -> None:
+        starts = [walker.at(walker.at(a, layer, INDEX(row)), None, None, k) for row in range(rows)]
+        for column, lanes in walker.pieces(columns, width):
+            corner = walker.at(b, layer, k, column)
+            terms = [walker.load(walker.at(corner, None, INDEX(i)), lanes) for i in range(count)]
+            for row, start in enumerate(starts):
+                place = walker.at(out, layer, INDEX(row), column)
+                total = walker.constant(0, left.dtype, lanes)
+                for i, term in enumerate(terms):
+                    factor = walker.at(start, None, None, INDEX(i))._replace(strides=())
+                    total = _add_product(walker.load(factor, lanes), term, total)
+                walker.store(place, total if is_first else walker.load(place, lanes) + total)
+
+    count = left.shape[2]
+    first = count % _STREAMS or _STREAMS
+    with walker.loop(stack) as layer:
+        sweep(layer, INDEX(0), first, is_first=True)
+        if count > first:
+            with walker.loop(count - first, _STREAMS) as k:
+                sweep(layer, walker.builder.add(k, INDEX(first)), _STREAMS, is_first=False)
+
+
+def _add_product(a: Lanes, b: Lanes, total: Lanes) -> Lanes:
+    return a.multiply_add(b, total) if a.is_float else a * b + total
+
+
 def _tile(walker: Walker, a: Cursor, b: Cursor, count: int, zeros: list[Lanes]) -> list[Lanes]:
     """Return the sums of `count` terms, as a vector for each row of the tile."""
     rows, width, size = len(zeros), zeros[0].value.type.count, 1
@@ -125,7 +158,7 @@ def _tile(walker: Walker, a: Cursor, b: Cursor, count: int, zeros: list[Lanes]) 
         starts = (walker.at(a, None, INDEX(number), k) for number in range(rows))
         factors = (walker.load(start._replace(strides=()), width) for start in starts)
         pairs = zip(factors, sums, strict=True)
-        return [x.multiply_add(row, total) if x.is_float else x * row + total for x, total in pairs]
+        return [_add_product(x, row, total) for x, total in pairs]
 
     sums = walker.carry(0, count // size, zeros, step if size == 1 else add_run)
     return add_run(INDEX(count // size), sums, count % size) if count % size else sums

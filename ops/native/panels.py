@@ -30,6 +30,8 @@ from ndflow.storage.layout import Layout
 
 # Rows further apart than this compete for the same few lines of the cache.
 _NEAR_BYTES = 256
+_MANY_BYTES, _FEW_ROWS = 256 << 10, 4
+_MOST_STREAMED = 4096  # A longer sum needs the care for rounding that a tile takes.
 _FEW_BYTES = 16 << 10  # A matrix this small stays in the cache however it lies.
 
 
@@ -40,6 +42,14 @@ def tile_of(target: Place) -> tuple[int, int]:
     # Rows that are left over would need code of their own.
     height = next((count for count in (6, 5, 4) if rows % count == 0), 6)
     return min(rows, height), width // target.dtype.itemsize
+
+
+def is_streamed(product: Product) -> bool:
+    """Tell whether few rows meet a large matrix, which is then best read once, as it lies."""
+    _, left, right = product
+    _, terms, columns = right.shape
+    is_large = terms <= _MOST_STREAMED and terms * columns * right.dtype.itemsize > _MANY_BYTES
+    return is_large and left.shape[1] <= _FEW_ROWS and right.layout.strides[2] == 1
 
 
 def arrange(routine: Routine) -> Routine:
@@ -67,7 +77,8 @@ def _arranged(
         return
     _, row_stride, column_stride = right.layout.strides
     row_bytes = abs(row_stride) * target.dtype.itemsize
-    if column_stride == 1 and (row_bytes <= _NEAR_BYTES or row_bytes * left.shape[2] <= _FEW_BYTES):
+    lies_well = row_bytes <= _NEAR_BYTES or row_bytes * left.shape[2] <= _FEW_BYTES
+    if (column_stride == 1 and lies_well) or is_streamed(Product(target, left, right)):
         yield Product(target, left, right)
         return
     width = columns if stack > 1 else min(tile_of(target)[1], columns)

@@ -205,3 +205,14 @@ def test_steps_allocate_nothing_forward_or_backward():
         return nd.memory_stats().allocations - before
 
     assert allocations(2000) - allocations(200) < 10
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+@pytest.mark.parametrize("shape", [(3, 30_001), (8, 9000), (301, 250), (2, 272, 256)])
+def test_a_few_rows_times_a_large_matrix(natively, dtype, shape):
+    def products(xp, a, b):
+        return [a[0] @ b, a[:, ::-1] @ b[..., ::-1, 1:]]
+
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-9, 9, size).astype(dtype) for size in [(4, shape[-2]), shape])
+    assert_same(natively(products, a, b), products(np, a, b))
