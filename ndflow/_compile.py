@@ -32,6 +32,8 @@ from ndflow.storage.sparse import is_scipy
 _MOST_SIGNATURES = 64
 _ARRAYS = Handle, np.ndarray, np.generic
 _INPUT = object()  # In place of an argument that is given at run time.
+_UNSUITED = "The plain function runs, as it writes to an argument that is strided or shared."
+_RECORDED = "The ops run one by one, as they are recorded for gradients. Compile nd.grad instead."
 _INSTEAD = "that would happen only at capture, so return the new array, or write `x[...] = new`"
 
 
@@ -123,7 +125,8 @@ class Compiled:
         self._fn = fn
         # For each key, the entries by whether a recording is on.
         self._entries: Any = functools.lru_cache(_MOST_SIGNATURES)(lambda key: {})
-        self._latest: Callable[[], CapturedFunction | None] = lambda: None
+        # The latest call's function, weakly, and why that call did not follow its plan.
+        self._latest: tuple[Callable[[], CapturedFunction | None], str] = lambda: None, ""
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if dispatch.is_capturing():  # It becomes part of the function around it.
@@ -131,8 +134,9 @@ class Compiled:
         arguments = _Arguments(positional, named)
         if capture.current(arguments.values) is None:
             function, model, marks, _ = self._entry(arguments)
-            self._latest = weakref.ref(function)
-            if function.suits(views := dispatch.as_views(arguments.values)):
+            obstacle = _obstacle(function, views := dispatch.as_views(arguments.values))
+            self._latest = weakref.ref(function), obstacle
+            if obstacle is not _UNSUITED:
                 computed = iter(function(views))
                 items = [
                     item.choose(next(computed), arguments) if type(item) is _Result else item
@@ -164,15 +168,18 @@ class Compiled:
         It runs nothing. Given no arguments, it tells of the latest call, if there has been one.
         """
         capture.refuse("compiled.explain", "call it outside")
-        latest = None if positional or named else self._latest()
-        if not (latest or positional or named):
+        function, obstacle = self._latest[0](), self._latest[1]
+        if positional or named or function is None:
             try:
-                inspect.signature(self._fn).bind()
-            except TypeError:
+                inspect.signature(self._fn).bind(*positional, **named)
+            except TypeError as error:
                 raise TypeError(
-                    "compiled.explain: pass arguments, or call the function first"
+                    f"compiled.explain: {error}; pass arguments, or call the function first"
                 ) from None
-        return (latest or self._entry(_Arguments(positional, named)).function).explain()
+            arguments = _Arguments(positional, named)
+            function = self._entry(arguments).function
+            obstacle = _obstacle(function, dispatch.as_views(arguments.values))
+        return obstacle or function.explain()
 
     def _entry(self, arguments: _Arguments) -> _Entry:
         key, is_taped = arguments.key(), capture.taping.get() is not None
@@ -185,6 +192,12 @@ class Compiled:
             modes = [is_taped] if entry.function.asks_if_taped else [False, True]
             self._entries(key).update(dict.fromkeys(modes, entry))
         return entry
+
+
+def _obstacle(function: CapturedFunction, views: Sequence[View]) -> str:
+    if not function.suits(views):
+        return _UNSUITED
+    return _RECORDED if function.is_recorded(views) else ""
 
 
 def _capture(fn: Callable[..., Any], arguments: _Arguments) -> _Entry:

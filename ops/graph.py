@@ -46,6 +46,13 @@ class Interface:
     written: tuple[int, ...]  # positions among the closures
 
 
+def stack_count(loop: Call) -> int:
+    """Return how many of a loop's results are stacked outputs. The rest are its variables."""
+    attributes, interface = loop.attributes, loop.attributes["interface"]
+    variables = interface.operands - attributes.get("data_count", 0) - attributes.get("limited", 0)
+    return int(len(interface.results) - variables)
+
+
 class Node(NamedTuple):
     call: Call
     inputs: tuple[int, ...]
@@ -109,6 +116,12 @@ class Graph:
             found += [node.call.attributes["key"]] if node.call.op.is_random else []
             found += (key for graph in node.subgraphs for key in graph.keys)
         return tuple(dict.fromkeys(found))
+
+    @property
+    @remembered
+    def has_opaque_op(self) -> bool:
+        inner = (graph.has_opaque_op for node in self.nodes for graph in node.subgraphs)
+        return any(node.call.op.is_opaque for node in self.nodes) or any(inner)
 
     @property
     @remembered

@@ -10,9 +10,10 @@ Three kinds leave the loop:
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -27,12 +28,15 @@ from ndflow.ops.families.products import MATMUL
 from ndflow.ops.families.reductions import SUM
 from ndflow.ops.families.views import RESHAPE, STRIDED, TRANSPOSE
 from ndflow.ops.graph import UPDATE, Graph, GraphBuilder, Node
+from ndflow.ops.inference import DENSE
 from ndflow.ops.registry import Call, Op
 from ndflow.ops.shapes import size_of
 from ndflow.ops.values import Type
 
-# A long loop takes a block of steps at a time, to keep the added stacks within this size.
-_BLOCK_BYTES = 32 << 20
+# A long loop takes a block of steps at a time. That bounds the memory that it adds, and how long
+# one product keeps other work, or a cancellation, waiting.
+_BLOCK_BYTES, _BLOCK_MULTIPLICATIONS = 32 << 20, 1 << 30
+_LEAST_EXTENT = 8  # A narrower matrix gains less than its stacks cost.
 _LEAST_STEPS = 4
 
 
@@ -52,8 +56,12 @@ class _Summand(NamedTuple):
     update: Node
 
 
-def batching_of(call: Call, length: int, memories: Sequence[object]) -> Batching | None:
+def batching_of(
+    call: Call, length: int, memories: Sequence[object], stypes: Iterable[str] = ()
+) -> Batching | None:
     """Return how to batch a `foreach`, given what its data and its closures are views of."""
+    if any(stype != DENSE for stype in stypes):
+        return None
     attributes, body = call.attributes, simplified(call.attributes["body"])
     written = (memories[attributes["data_count"] + i] for i in attributes["interface"].written)
     is_shared = any(memories.count(memory) > 1 for memory in written)
@@ -92,15 +100,23 @@ class Batching:
         self._build_step()
         self.products = [product.node for product in (*self._before, *self._after)]
         self.products += (x.term for summands in self._sums.values() for x in summands)
-        moved = [product.node.outputs[0] for product in (*self._before, *self._after)]
-        moved += (slot for factors in self._factors.values() for slot in factors)
-        step_bytes = sum(_bytes_of(self._step.types[slot]) for slot in set(moved))
-        self.block = _BLOCK_BYTES // step_bytes if step_bytes else 0  # in steps
+        self.block = self._steps_in_a_block() if self.products else 0
+        self._graphs: dict[int, Graph] = {}
+
+    def _steps_in_a_block(self) -> int:
+        # Strided data is copied, so it counts too.
+        weighted = (*self._before, *self._after)
+        moved = {slot for x in weighted for slot in (x.varying, *x.node.outputs)}
+        moved.update(*self._factors.values())
+        step_bytes = sum(_bytes_of(self._step.types[slot]) for slot in moved)
+        sizes = ((self._shape(x.outputs[0]), self._shape(x.inputs[0])) for x in self.products)
+        work = max(math.prod(result) * left[-1] for result, left in sizes)
+        return int(min(_BLOCK_BYTES // step_bytes, _BLOCK_MULTIPLICATIONS // work))
 
     # Finding the products.
 
     def _find_weighted(self, steady: set[int]) -> None:
-        known = set(self._slices)
+        known, outputs = set(self._slices), self._body.outputs
         for node in self._body.nodes:
             if node.call.op is not MATMUL or not (product := self._weighted(node, steady)):
                 continue
@@ -108,19 +124,22 @@ class Batching:
             if product.varying in known and not self._effects.must_be_own(result):
                 self._before.append(product)
                 known.add(result)
-            elif self._stacked.count(result) == self._body.outputs.count(result) == 1:
-                self._after += [product] * (not self._reads[result])
+            elif result in self._stacked and self._reads[result] + outputs.count(result) == 1:
+                self._after.append(product)
 
     def _weighted(self, node: Node, steady: set[int]) -> _Weighted | None:
         left, right = node.inputs
         if not all(size_of(self._shape(slot)) for slot in node.inputs):
             return None
-        if right in steady and left not in steady and len(self._shape(right)) == 2:
+        if right in steady and left not in steady and self._is_wide(right):
             return _Weighted(node, left, right)
-        is_on_vector = (len(self._shape(left)), len(self._shape(right))) == (2, 1)
+        is_on_vector = self._is_wide(left) and len(self._shape(right)) == 1
         if left in steady and right not in steady and is_on_vector:
             return _Weighted(node, right, left)
         return None
+
+    def _is_wide(self, slot: int) -> bool:
+        return len(self._shape(slot)) == 2 and min(self._shape(slot)) >= _LEAST_EXTENT
 
     def _find_sums(self, fits: Callable[[Node, int], bool]) -> dict[int, list[_Summand]]:
         return {slot: found for slot in self._finals if (found := self._summands(slot, fits))}
@@ -149,7 +168,7 @@ class Batching:
     def _is_thin(self, product: Node, total: int) -> bool:
         """Tell whether a node is a matrix product, or an outer one, larger than its factors."""
         types, shape = self._body.types, self._shape(total)
-        if product.call.op not in (MATMUL, UFUNCS[np.multiply]) or len(shape) != 2:
+        if product.call.op not in (MATMUL, UFUNCS[np.multiply]) or not self._is_wide(total):
             return False
         if any(types[slot][1:] != types[total][1:] for slot in (*product.inputs, *product.outputs)):
             return False
@@ -157,7 +176,7 @@ class Batching:
         if product.call.op is MATMUL:
             fits = len(left) == len(right) == 2 and (left[0], right[1]) == shape
             return fits and 0 < left[1] < min(rows, columns)
-        return min(shape) > 1 and left == (rows, 1) and right in ((columns,), (1, columns))
+        return left == (rows, 1) and right in ((columns,), (1, columns))
 
     def _sums_rows(self, stacked: set[int], term: Node, total: int) -> bool:
         if term.call.op is not SUM or term.inputs[0] not in stacked:
@@ -226,9 +245,14 @@ class Batching:
 
     # The graph around it.
 
-    @lru_cache(maxsize=16)  # noqa: B019
     def graph(self, steps: int) -> Graph:
         """Return a graph that takes so many steps, with the inputs and outputs of the `foreach`."""
+        graph = self._graphs.get(steps) or self._build_block(steps)
+        full = self._graphs.get(self.block)
+        self._graphs = {self.block: full, steps: graph} if full else {steps: graph}
+        return graph
+
+    def _build_block(self, steps: int) -> Graph:
         builder = GraphBuilder(self._step.types)
         stacks = {slot: builder.add_slot(self._stack_type(slot, steps)) for slot in self._slices}
         inputs = (*stacks.values(), *self._states, *self._closures)

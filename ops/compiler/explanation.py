@@ -14,7 +14,7 @@ from ndflow.ops.compiler.grouping import LEAST_OPS, is_group, is_large, runs_of
 from ndflow.ops.compiler.invariants import LITERAL, hoisted
 from ndflow.ops.compiler.simplification import simplified
 from ndflow.ops.control.loop import kernel_of
-from ndflow.ops.graph import Graph, Node
+from ndflow.ops.graph import Graph, Node, stack_count
 from ndflow.ops.loops.flattening import check_static
 from ndflow.ops.loops.kernel import Parts
 from ndflow.ops.loops.statements import Unsuitable
@@ -23,7 +23,7 @@ from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.device import Gpu
 
-_ANY_LENGTH = 1 << 20  # in place of one that depends on data
+_ANY_LENGTH = 1 << 24  # in place of one that depends on data
 
 
 def explain(captured: Graph, optimised: Graph) -> str:
@@ -57,6 +57,8 @@ def _lines(graph: Graph) -> Iterator[str]:
 def _way(graph: Graph, node: Node, obstacle: str) -> str:
     if node.call.op is APPEND:
         return "appended in place"
+    if node.call.op.shape_only:
+        return "from a shape"
     if is_large(graph, node):
         return "fused where neighbours allow"
     if any(isinstance(graph.types[slot].device, Gpu) for slot in node.outputs):
@@ -80,8 +82,7 @@ def _control(graph: Graph, node: Node) -> Iterator[str]:
         return
     interface, count = attributes["interface"], attributes.get("data_count", 0)
     types = [graph.types[slot] for slot in node.inputs]
-    variables = interface.operands - count - attributes.get("limited", 0)
-    split = len(interface.results) - variables
+    split = stack_count(node.call)
     try:
         check_static(node.call, types[:count])
         sides = types[:count], interface.results[split:], types[interface.operands :]
@@ -91,7 +92,7 @@ def _control(graph: Graph, node: Node) -> Iterator[str]:
         yield _line(f"replayed step by step, as {reason}", [node])
         body = attributes["body"]
         if test := attributes.get("test"):
-            body = with_appends(body, test, split, variables).body
+            body = with_appends(body, test, split, len(interface.results) - split).body
             yield from _indented(_repeated("test", test, node))
         yield from _indented(_repeated("step", body, node))
 
@@ -101,10 +102,16 @@ def _batched(graph: Graph, node: Node) -> tuple[list[str], Graph, Node]:
     if count := node.call.attributes.get("data_count"):
         length = (_sized(graph.types[node.inputs[0]]).shape or (0,))[0] or 0
         closures = node.inputs[node.call.attributes["interface"].operands :]
-        if batching := batching_of(node.call, length, [*node.inputs[:count], *closures]):
+        data = node.inputs[:count]
+        stypes = [graph.types[slot].stype for slot in data]
+        if batching := batching_of(node.call, length, [*data, *closures], stypes):
             block = batching.graph(steps := min(length, batching.block))
             (loop,) = (inner for inner in block.nodes if inner.subgraphs)
-            return [_line(f"computed for {steps} steps at once", batching.products)], block, loop
+            return (
+                [_line(f"computed for up to {steps} steps at once", batching.products)],
+                block,
+                loop,
+            )
     return [], graph, node
 
 

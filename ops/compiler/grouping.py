@@ -108,11 +108,15 @@ def _members(graph: Graph) -> Iterator[Member]:
 
 
 def _views_behind(graph: Graph, slots: Iterable[int]) -> list[Node]:
+    """A view's slot is made after those that it reads, so their numbers give the order."""
     views: dict[int, Node] = {}
-    for slot in slots:
-        if (maker := graph.makers.get(slot)) and is_view(maker):
-            views |= {x.outputs[0]: x for x in (*_views_behind(graph, maker.inputs), maker)}
-    return list(views.values())
+    frontier = list(slots)
+    while frontier:
+        slot = frontier.pop()
+        if slot not in views and (maker := graph.makers.get(slot)) and is_view(maker):
+            views[slot] = maker
+            frontier += maker.inputs
+    return [views[slot] for slot in sorted(views)]
 
 
 def _nodes_of(run: Sequence[Member]) -> list[Node]:

@@ -9,8 +9,9 @@ import attrs
 
 from ndflow.ops.compiler.effects import Effects, is_view
 from ndflow.ops.families.elementwise import COPY
-from ndflow.ops.graph import Graph, Node, PlannedOp, remembered
+from ndflow.ops.graph import Graph, Node, PlannedOp, remembered, stack_count
 from ndflow.ops.shapes import is_fixed
+from ndflow.storage.device import Gpu
 
 
 @remembered
@@ -54,7 +55,12 @@ def _is_needless_copy(graph: Graph, effects: Effects, node: Node) -> bool:
     if node.call.op is not COPY or not effects.cannot_fail(node):
         return False
     (source,), (copy,) = node.inputs, node.outputs
-    is_alike = graph.types[source] == graph.types[copy] and effects.version(source) == source
+    type = graph.types[copy]
+    if type.shape == () and isinstance(type.device, Gpu):  # Its source may be on the host.
+        return False
+    if graph.has_opaque_op and source in graph.inputs:  # That op may need contiguous memory.
+        return False
+    is_alike = graph.types[source] == type and effects.version(source) == source
     return is_alike and not (effects.is_overwritten(source) or effects.must_be_own(copy))
 
 
@@ -84,11 +90,10 @@ def _without_dead_stacks(node: Node, live: Collection[int]) -> Node:
     if not node.subgraphs or "joined" not in attributes:
         return node
     body, interface = attributes["body"], attributes["interface"]
-    variables = interface.operands - attributes.get("data_count", 0) - attributes.get("limited", 0)
     effects = Effects(body)
     dead = [
         position
-        for position, slot in enumerate(body.outputs[: len(interface.results) - variables])
+        for position, slot in enumerate(body.outputs[: stack_count(node.call)])
         # Stacking fails if the shape changes, or if a view's index is out of range.
         if node.outputs[position] not in live
         and is_fixed(body.types[slot].shape)

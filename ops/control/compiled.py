@@ -93,11 +93,14 @@ class CapturedFunction:
             others.append(view)
         return True
 
+    def is_recorded(self, arguments: Sequence[View]) -> bool:
+        tape = capture.taping.get()
+        return bool(tape and tape.follows([*arguments, *self._closures]))
+
     def __call__(self, arguments: Sequence[View]) -> list[Value]:
         graph, inputs = self._graph, [*arguments, *self._closures]
-        tape = capture.taping.get()
         results: Sequence[Value]
-        if (tape and tape.follows(inputs)) or capture.current(inputs) or not graph.nodes:
+        if self.is_recorded(arguments) or capture.current(inputs) or not graph.nodes:
             # Its calls go on the tape one by one, as the plain function's would.
             results = list(map(dispatch.copy, evaluate(redrawn(graph), inputs)[: len(self._kinds)]))
         else:

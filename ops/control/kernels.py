@@ -14,7 +14,6 @@ from ndflow.ops.control.driver import ControlOp, Driver, Steps
 from ndflow.ops.control.loop import Loop, Repeated, run, steps_worth_compiling
 from ndflow.ops.control.stacks import Stack, index
 from ndflow.ops.graph import Graph
-from ndflow.ops.inference import DENSE
 from ndflow.ops.registry import Slice
 from ndflow.ops.shapes import Shape, may_be_one_element
 from ndflow.ops.view import View
@@ -77,9 +76,9 @@ def _foreach(
     data, initial = operands[:data_count], operands[data_count:]
     length = check_lengths([view.shape for view in data]) or 0
     is_long = length > steps_worth_compiling(driver)
-    if is_long and driver.optimises and all(view.stype == DENSE for view in data):
+    if is_long and driver.optimises:
         memories = [view.chunk for view in (*data, *closures)]
-        if batching := batching_of(driver.call, length, memories):
+        if batching := batching_of(driver.call, length, memories, (x.stype for x in data)):
             return (yield from _in_blocks(driver, batching, length, operands, closures))
     loop = Loop(driver, initial, closures, length)
     kernel = loop.compile(data) if is_long else None

@@ -39,15 +39,12 @@ class Parts:
         """Return all that a kernel depends on beyond the graphs: each array's base and strides."""
         bases: dict[object, int] = {}
         pairs = enumerate(self.arrays)
-        return tuple(
-            [(bases.setdefault(x.chunk, i), x.layout and x.layout.strides) for i, x in pairs]
-        )
+        return tuple([(bases.setdefault(x.chunk, i), _strides(x)) for i, x in pairs])
 
     def flatten(self) -> Flat:
         pairs = enumerate(zip(self.arrays, self.geometry(), strict=True))
         places = [
-            Place(memory, base, _layout(view)._replace(offset=0), view.dtype)
-            for memory, (view, (base, _)) in pairs
+            Place(memory, base, _layout(view), view.dtype) for memory, (view, (base, _)) in pairs
         ]
         first, second = len(self.data), len(self.data) + len(self.variables)
         return flatten(self.call, places[:first], places[first:second], places[second:])
@@ -97,4 +94,8 @@ class LoopKernel:
 
 def _layout(view: View) -> Layout:
     shape: Any = view.shape
-    return view.layout or Layout.contiguous(shape)
+    return Layout(0, shape, _strides(view) or Layout.contiguous(shape).strides)
+
+
+def _strides(view: View) -> tuple[int, ...] | None:
+    return None if view.layout is None or view.layout.is_contiguous() else view.layout.strides

@@ -14,6 +14,7 @@ from ndflow.ops.loops.statements import (
     Routine,
     Statement,
     sources,
+    walk,
 )
 
 
@@ -32,6 +33,15 @@ def scratch_offsets(routine: Routine, alignment: int) -> tuple[dict[int, int], i
         offsets[memory], total = offset, max(total, offset + size)
         taken.append((offset, offset + size, last))
     return offsets, total
+
+
+def outliving_a_launch(routine: Routine) -> set[int]:
+    """Return the temporaries that the prologue leaves for the steps."""
+    prologue, step = (
+        {memory for statement in walk(block) for memory in _memories(statement)}
+        for block in (routine.prologue, routine.step)
+    )
+    return {memory for memory in prologue & step if memory >= routine.arguments}
 
 
 def _lives(routine: Routine) -> dict[int, tuple[int, int]]:

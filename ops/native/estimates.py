@@ -23,7 +23,7 @@ from ndflow.ops.loops.statements import (
     walk,
 )
 from ndflow.ops.native.functions import BY_LANE, DTYPES, computes, converts, lanes_in_loop
-from ndflow.ops.native.panels import is_streamed
+from ndflow.ops.native.panels import is_streamed, oriented
 from ndflow.ops.registry import Call
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
@@ -46,7 +46,7 @@ def estimate(call: Call, inputs: Sequence[Type]) -> tuple[float, int]:
         raise Unsuitable("it is on a GPU")
     check_static(call)
     step = Parts(call, (), (), list(map(View.new, inputs))).flatten().routine.step
-    for product in (statement for statement in step if isinstance(statement, Product)):
+    for product in (oriented(x) for x in step if isinstance(x, Product)):
         # Outside a loop, the panels would be copied again at each launch.
         if product.right.size > _MOST_REPACKED and not is_streamed(product):
             raise Unsuitable("it is large")
@@ -109,8 +109,11 @@ def _check(statement: Statement) -> None:
 
 def _own_cost(statement: Statement) -> float:
     match statement:
-        case Product(target, _, right):  # With few rows, it waits for memory.
-            rows = max(target.shape[1], _ROWS_PER_FETCH)
+        case Product():
+            target, _, right = oriented(statement)
+            if target.shape[2] == 1:
+                return right.size * _PER_FOLDED
+            rows = max(target.shape[1], _ROWS_PER_FETCH)  # With few rows, it waits for memory.
             return rows * right.size * target.dtype.itemsize * _PER_MULTIPLIED_BYTE
         case Fold(_, source):
             return source.size * _PER_FOLDED

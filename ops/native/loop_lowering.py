@@ -15,7 +15,7 @@ from typing import Any
 from llvmlite import ir
 
 from ndflow.ops.loops.numbers import BOOL
-from ndflow.ops.loops.scratch import scratch_offsets
+from ndflow.ops.loops.scratch import outliving_a_launch, scratch_offsets
 from ndflow.ops.loops.statements import (
     PART,
     STEP,
@@ -125,7 +125,7 @@ class _Lowering(Walker):
         for memory, offset in scratch_offsets(routine, VECTOR_BYTES)[0].items():
             self.memories[memory] = self.moved(scratch, offset)
         # LLVM keeps a local in registers. What outlives a step is copied in, and out at the end.
-        lasting = {*range(routine.arguments), *(x.memory for x in targets(routine.prologue))}
+        lasting = {*range(routine.arguments), *outliving_a_launch(routine)}
         self._copies = []
         for memory, size in _residents(routine).items():
             home, local = self.memories[memory], builder.alloca(ir.ArrayType(ir.IntType(8), size))

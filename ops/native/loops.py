@@ -53,6 +53,9 @@ _MOST_WITH_THE_GIL = 50_000
 _MOST_IN_THE_CALLER = 300_000
 _LEAST_TO_SHARE = 5000  # of a step
 _MOST_UNMETERED = 20  # A branch that takes no longer is not worth counting.
+# In elements. The work on a larger array pays for a kernel with its own strides.
+_MOST_COPIED, _MOST_DATA_COPIED = 1 << 16, 1 << 20
+_MOST_GEOMETRIES = 8
 _BYTE = np.dtype(np.int8)
 
 
@@ -79,23 +82,62 @@ class _Compiled:
         return self._kernel
 
 
-def _key_of(parts: Parts) -> Hashable:
-    return parts.geometry(), settings.workers_per_queue
+def _stand_ins(parts: Parts) -> Parts:
+    """Return the loop as its kernel sees it, with contiguous copies of small strided inputs.
+
+    Strides are constants in a kernel, and those of `x[:, -1]` change as `x` grows.
+    """
+    if all(view.layout is None for view in parts.arrays):
+        return parts
+    written = {parts.closures[i].chunk for i in parts.call.attributes["interface"].written}
+
+    def choose(view: View, most: int) -> View:
+        layout = view.layout
+        if layout is None or layout.is_contiguous() or view.chunk in written:
+            return view
+        return View.new(view.type) if math.prod(layout.shape) <= most else view
+
+    data = [x if _has_plain_rows(x) else choose(x, _MOST_DATA_COPIED) for x in parts.data]
+    closures = [choose(view, _MOST_COPIED) for view in parts.closures]
+    return Parts(parts.call, data, parts.variables, closures)
+
+
+def _has_plain_rows(view: View) -> bool:
+    """Tell whether data is contiguous but for its direction, as it is in a backward pass."""
+    layout = view.layout
+    return (
+        layout is None
+        or layout.select(
+            [slice(None, None, -1), *[slice(None)] * (len(layout.shape) - 1)]
+        ).is_contiguous()
+    )
+
+
+def _known(parts: Parts) -> tuple[dict[Hashable, _Compiled | str], Hashable]:
+    """Return the kernels of a body, or why it has none, and the key of the one for these arrays."""
+    known = parts.call.attributes["body"].notes.setdefault(_Compiled, {})
+    return known, (parts.geometry(), settings.workers_per_queue)
 
 
 class CpuLoop(LoopKernel):
     _is_loop = True
 
     def __init__(self, parts: Parts) -> None:
-        known, key = parts.call.attributes["body"].notes, _key_of(parts)
-        if key not in known:
+        seen = _stand_ins(parts)
+        known, key = _known(seen)
+        if (compiled := known.get(key)) is None:
             try:
-                known[key] = _Compiled(parts, is_loop=self._is_loop)
+                compiled = _Compiled(seen, is_loop=self._is_loop)
             except Unsuitable as reason:
-                known[key] = str(reason)
-        if isinstance(known[key], str):
-            raise Unsuitable(known[key])
-        self._compiled: _Compiled = known[key]
+                compiled = str(reason)
+            if len(known) >= _MOST_GEOMETRIES:
+                known.clear()
+            known[key] = compiled
+        if isinstance(compiled, str):
+            raise Unsuitable(compiled)
+        self._compiled = compiled
+        self._is_copied = [x is not y for x, y in zip(parts.arrays, seen.arrays, strict=True)]
+        self._buffers: list[Buffer] = []
         super().__init__(parts, self._compiled.flat)
         self.most_steps = max(int(_LAUNCH / self._compiled.cost), 1)
         self._scratches: list[Buffer] = []  # one for each share of the rows
@@ -139,8 +181,10 @@ class CpuLoop(LoopKernel):
         if is_first:
             allocate, shape = pool_of(self.device).allocate, (compiled.scratch_bytes,)
             self._scratches = [allocate(shape, _BYTE) for _ in range(compiled.shares)]
+            pairs = zip(map(View.buffer, self.parts.arrays), self._is_copied, strict=True)
+            self._buffers = [buffer.copy() if is_copied else buffer for buffer, is_copied in pairs]
         report = np.empty(REPORT_SHAPE, REPORT.dtype)
-        buffers = [*map(View.buffer, self.parts.arrays), *map(View.buffer_to_overwrite, stacks)]
+        buffers = [*self._buffers, *map(View.buffer_to_overwrite, stacks)]
         addresses = [buffer.ctypes.data for buffer in buffers]
         keeps_gil = is_inside() or (last - first) * compiled.cost < _MOST_WITH_THE_GIL
         function = kernel.keeping_the_gil if keeps_gil else kernel
@@ -171,7 +215,8 @@ class CpuGroup(CpuLoop):
         """Return the group if its last launch was brief, and it cannot fail after a write."""
         if any(view.steps for view in inputs):
             return None
-        known = call.attributes["body"].notes.get(_key_of(Parts(call, (), (), inputs)))
+        kernels, key = _known(_stand_ins(Parts(call, (), (), inputs)))
+        known = kernels.get(key)
         if not isinstance(known, _Compiled) or known.last_time > _MOST_IN_THE_CALLER:
             return None
         return (

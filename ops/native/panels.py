@@ -44,6 +44,12 @@ def tile_of(target: Place) -> tuple[int, int]:
     return min(rows, height), width // target.dtype.itemsize
 
 
+def oriented(product: Product) -> Product:
+    """Vectors run along rows, so it is better to have one row than one column."""
+    target, left, right = product
+    return Product(*map(_transposed, (target, right, left))) if target.shape[2] == 1 else product
+
+
 def is_streamed(product: Product) -> bool:
     """Tell whether few rows meet a large matrix, which is then best read once, as it lies."""
     _, left, right = product
@@ -56,7 +62,9 @@ def arrange(routine: Routine) -> Routine:
     temporaries = Temporaries(routine.arguments, routine.temporaries)
 
     def rewrite(block: Block) -> Block:
-        parts = (_arranged(*x, temporaries) if isinstance(x, Product) else [x] for x in block)
+        parts = (
+            _arranged(*oriented(x), temporaries) if isinstance(x, Product) else [x] for x in block
+        )
         return tuple(statement for part in parts for statement in part)
 
     prologue, step = (in_every_block(x, rewrite) for x in (routine.prologue, routine.step))
@@ -66,10 +74,7 @@ def arrange(routine: Routine) -> Routine:
 def _arranged(
     target: Place, left: Place, right: Place, temporaries: Temporaries
 ) -> Iterator[Statement]:
-    stack, rows, columns = target.shape
-    if columns == 1:  # Vectors run along rows, so it is better to have one row.
-        target, left, right = map(_transposed, (target, right, left))
-        rows, columns = columns, rows
+    stack, _, columns = target.shape
     if columns == 1:
         terms = temporaries.add(left.shape, target.dtype).broadcast(left.shape)
         yield Map(terms, call(np.multiply, left, _transposed(right)))

@@ -97,13 +97,13 @@ def test_gradients_of_weights_are_one_product(vectors, is_while):
 
 def test_a_long_loop_keeps_its_added_stacks_small(monkeypatch):
     monkeypatch.setattr(batching, "_BLOCK_BYTES", 1 << 18)
-    data, w = nd.ones((4000, 2)), nd.ones((2, 500))
+    data, w = nd.ones((4000, 8)), nd.ones((8, 504))
     nd.waitall()
     sizes = []
     allocate = type(pool := loops.pool_of(nd.cpu())).allocate
     monkeypatch.setattr(pool, "allocate", lambda *x: sizes.append(x[0]) or allocate(pool, *x))
-    assert_same(nd.foreach(lambda x, s: (None, s + x @ w), data, w[0])[1], np.full(500, 8001.0))
-    assert (65, 500) in sizes
+    assert_same(nd.foreach(lambda x, s: (None, s + x @ w), data, w[0])[1], np.full(504, 32001.0))
+    assert (64, 504) in sizes
     assert max(map(np.prod, sizes)) <= 1 << 18
 
 
@@ -137,3 +137,8 @@ def test_rows_are_shared_only_if_independent_and_keep_their_bits(case, monkeypat
 
     assert run(1) == run(5)
     assert [parts for _, parts in shares] == [1, int(count)]
+
+
+def test_a_block_is_bounded_by_its_work_too():
+    run = nd.compile(lambda x, w: nd.foreach(lambda r, s: (None, s + r @ w), x, w[0])[1])
+    assert "up to 64 steps" in run.explain(nd.empty((999, 4096)), nd.empty((4096, 4096)))

@@ -155,3 +155,22 @@ def test_each_call_draws_anew_and_plans_once():
     first, second = calls(native=True)
     assert len(np.unique([first % 1, second % 1])) == 12
     np.testing.assert_array_equal([first, second], calls(native=False))
+
+
+def test_a_copy_stays_for_a_users_op():
+    is_contiguous = nd.register_op("is_contiguous", lambda x: x * 0 + x.flags.c_contiguous)
+    assert nd.compile(lambda x: is_contiguous(x.copy()))(nd.array(X).T).asnumpy().all()
+
+
+def test_a_copy_stays_that_brings_a_number_to_a_gpu(any_gpu):
+    assert_same(nd.compile(nd.grad(lambda x: nd.sin(x).sum()))(nd.array(X)), np.cos(X), 1e-12)
+
+
+def test_a_long_chain_of_views_needs_no_recursion():
+    def function(x):
+        y = (x * 2 + x - 1)[x[:, 0] >= 0]
+        for _ in range(1200):
+            y = y[::-1]
+        return y + 1
+
+    assert_same(nd.compile(function)(X), X * 3)

@@ -190,3 +190,47 @@ def test_a_kernels_temporaries_share_memory():
         patch.setattr(pool, "allocate", lambda *x: sizes.append(x[0][0]) or allocate(*x))
         assert_same(function(array), function.__wrapped__(host), 1e-12)
     assert host.nbytes < max(sizes) < 4 * host.nbytes
+
+
+def test_invariants_outlive_a_launch(monkeypatch):
+    monkeypatch.setattr(loops.CpuLoop, "most_steps", property(lambda _: 3, lambda *_: None), False)
+    w = nd.array(host := np.arange(16.0))
+    _, total = nd.foreach(lambda x, s: (None, s + x * (w / (w.max() + w.sum()))), nd.ones(90), w)
+    assert_same(total, host + 90 * host / 135, 1e-12)
+
+
+def test_new_strides_need_no_new_kernel():
+    last = nd.compile(lambda x: x * 2 + x * x)
+    compiled = None
+    for width in range(2, 9):
+        host = np.arange(3.0 * width).reshape(3, width)
+        array = nd.array(host)
+        assert_same(last(array[:, -1]), host[:, -1] * (2 + host[:, -1]))
+        data = nd.concat([array] * 40, 1).T
+        assert_same(nd.foreach(lambda x, s: (None, s + x), data, nd.zeros(3))[1], 40 * host.sum(1))
+        compiled = compiled or set(cache._kernels)
+        assert set(cache._kernels) == compiled
+
+
+@pytest.mark.parametrize("product", ["a @ v", "v @ a.T", "v @ a", "a.ravel() @ a.ravel()"])
+def test_a_product_that_waits_for_memory_is_left_to_all_the_workers(product):
+    function = nd.compile(lambda a, v: eval(product, {"a": a, "v": v}) * 2 + 1)
+    assert "NumPy, as it is large: matmul" in function.explain(
+        nd.empty((2000, 2000)), nd.empty(2000)
+    )
+
+
+def test_explain_tells_of_calls_that_do_not_follow_the_plan():
+    @nd.compile
+    def double(x):
+        x *= 2
+        return x * x + x
+
+    x = nd.ones(4)
+    double(x[::2])
+    assert "The plain function runs" in double.explain()
+    x.attach_grad()
+    with nd.autograd.record():
+        double(x * 1)
+    assert "recorded for gradients" in double.explain()
+    assert "one native kernel" in double.explain(x * 1)

@@ -151,7 +151,11 @@ def outcome(source, hosts, seed, *, native):
 
     # A compiled function has its foreach in a group. Untraced, the driver itself launches kernels.
     spy = mock.patch.object(CpuLoop, "_launch", autospec=True, side_effect=CpuLoop._launch)
-    with nd.tracing() if seed % 3 else nullcontext(), spy as launch:
+    # All that a step needs of the last one must outlive a launch.
+    short = mock.patch.object(
+        CpuLoop, "most_steps", property(lambda _: 2, lambda *_: None), create=True
+    )
+    with nd.tracing() if seed % 3 else nullcontext(), spy as launch, short:
         try:
             outputs, states = nd.compile(run)() if seed % 2 else run()
         except (ArithmeticError, IndexError, TypeError, ValueError) as refusal:
