@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -29,15 +30,19 @@ from ndflow.ops.families.indexing import (
     free_axes,
 )
 from ndflow.ops.families.masks import BOOLEAN_MASK
-from ndflow.ops.inference import SPARSE
-from ndflow.ops.registry import Slice
+from ndflow.ops.inference import DENSE, SPARSE
+from ndflow.ops.registry import Call, Slice
 from ndflow.ops.sparse.choice import is_everything
 from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.ops.view import View
 from ndflow.storage.device import Device
 
+_PLAIN_BOUNDS = {int, type(None)}
+
 
 def read(source: Value, index: Any) -> Value:
+    if source.stype == DENSE and (call := _slicing(index)):
+        return dispatch.start_view(call, source, ())
     key, arrays = _parse(index, source.device)
     if _is_all_of_sparse(source, key):
         return source
@@ -54,7 +59,8 @@ def read(source: Value, index: Any) -> Value:
 
 def write(target: Value, index: Any, item: ArrayLike) -> None:
     dispatch.check_writable(target)
-    key, arrays = _parse(index, target.device)
+    call = _slicing(index)
+    key, arrays = (call.attributes["key"], []) if call else _parse(index, target.device)
     if isinstance(item, Handle) or type(item) in NUMBER_TYPES:
         operand = item._value if isinstance(item, Handle) else item
         value = dispatch.as_dtype("assign", operand, target.dtype, target.device)
@@ -68,7 +74,10 @@ def write(target: Value, index: Any, item: ArrayLike) -> None:
         arrays = [dispatch.copy(a) if memory_of(a) is memory_of(target) else a for a in arrays]
         dispatch.write(SCATTER, target, [value, *arrays], {"key": key})
         return
-    part = dispatch.take_view(INDEX, target, {"key": key})
+    if call:
+        part = dispatch.start_view(call, target, ())
+    else:
+        part = dispatch.take_view(INDEX, target, {"key": key})
     if not _is_same_memory(part, value):  # as at the end of `x[1:] += y`
         dispatch.write(ASSIGN, part, [value], {"fit": "assign"})
 
@@ -100,6 +109,23 @@ def _is_same_memory(first: Value, second: Value) -> bool:
         and first.layout == second.layout
         and not (first.steps or second.steps)
     )
+
+
+def _slicing(index: Any) -> Call | None:
+    """Return the call for an index of nothing but plain slices, the commonest in a hot loop."""
+    bounds: list[Any] = []
+    for entry in index if type(index) is tuple else (index,):
+        if type(entry) is not slice:
+            return None
+        bounds += entry.start, entry.stop, entry.step
+    is_plain = bounds and _PLAIN_BOUNDS.issuperset(map(type, bounds))
+    return _recall_slicing(*bounds) if is_plain else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _recall_slicing(*bounds: int | None) -> Call:
+    key = tuple(map(Slice, bounds[::3], bounds[1::3], bounds[2::3]))
+    return Call(INDEX, {"key": key})
 
 
 def _parse(index: Any, device: Device) -> tuple[Key, list[Value]]:

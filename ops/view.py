@@ -90,6 +90,11 @@ class View(Value):
     def stype(self) -> str:
         return self.chunk.stype
 
+    @property
+    def type(self) -> Type:
+        chunk = self.chunk
+        return Type(self.shape, chunk.dtype, chunk.device, chunk.stype)
+
     def base_shape(self) -> Shape:
         return self.chunk.shape
 
