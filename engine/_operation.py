@@ -69,6 +69,7 @@ class Operation:
         "draws",
         "event",
         "fate",
+        "followers",
         "function",
         "inner",
         "launch",
@@ -135,6 +136,7 @@ class Operation:
         # What it waits for while it runs: its own waits, and its inner work. For a join that was
         # bypassed: what it still waited for.
         self.awaited: tuple[Operation, ...] = ()
+        self.followers: Sequence[Operation] = ()  # whose work it does too: see `_followers`
         self.inner: InnerScope | None = None
         self.launch: Launch | None = None
         self.event: Event | None = None

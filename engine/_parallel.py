@@ -50,28 +50,34 @@ def run_together(work: Callable[[], object], most: int) -> None:
 
     `work` takes pieces from a shared supply until none are left, so one call alone does it all.
     """
-    operation = current_operation.get()
-    helpers = min(most, settings.workers_per_queue) - 1
-    if operation is None or helpers < 1:
+    if current_operation.get() is None or min(most, settings.workers_per_queue) < 2:
         work()
         return
     team = _Team(work)
-    for _ in range(helpers):
-        helper = Operation(
-            f"{operation.name} (helper)",
-            operation.site,
-            operation.device,
-            team.help,
-            priority=operation.priority,
-            role=SERVICE,
-        )
-        scheduler.push(helper)
+    invite(team.help, most)
     try:
         work()
     finally:
         team.disband()
     if team.error:
         raise team.error
+
+
+def invite(work: Callable[[], object], most: int) -> None:
+    """Have other workers call `work` as they come free, which may be after the caller has ended."""
+    operation = current_operation.get()
+    if operation is None:
+        return
+    for _ in range(min(most, settings.workers_per_queue) - 1):
+        helper = Operation(
+            f"{operation.name} (helper)",
+            operation.site,
+            operation.device,
+            work,
+            priority=operation.priority,
+            role=SERVICE,
+        )
+        scheduler.push(helper)
 
 
 def run_pieces(function: Callable[..., object], pieces: Iterable[Any], most: int) -> None:

@@ -367,7 +367,13 @@ class Scheduler(Monitor[Operation]):
         """End a worker's part in an operation, and return the one that it should run next."""
         following = None
         if done is None:
-            following = self.retire(operation, failure, progress, worker.queue)
+            followers, operation.followers = operation.followers, ()
+            for follower in followers:
+                self.retire(operation, failure, progress)
+                operation = follower
+            # With followers, it has been ahead of the queue for long enough.
+            queue = None if followers else worker.queue
+            following = self.retire(operation, failure, progress, queue)
         else:
             done.note(failure, is_call=False)
             if operation.inner is not None and (operation.retained or operation.parked):

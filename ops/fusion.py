@@ -23,7 +23,8 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
 
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._monitor import run_as_daemon, start_thread
@@ -40,12 +41,18 @@ from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.gpu import tasks as gpu_tasks
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.native import launch, reduction
+from ndflow.ops.native.nests import MOST_PLANS
 from ndflow.ops.plans import plan_for
-from ndflow.ops.registry import WriteOp
+from ndflow.ops.registry import Call, Op, WriteOp
 from ndflow.ops.shapes import is_fixed
 from ndflow.ops.tasks import Task
+from ndflow.ops.values import Type
 from ndflow.ops.view import TrackedChunk, View, creations_of, reads_of
+from ndflow.ops.writes import Write
 from ndflow.storage.device import Gpu
+
+# A slot of a graph: its type, and unless it is an input, the op, attributes and slots that give it.
+_Part: TypeAlias = tuple[Type, Op | None, tuple[tuple[str, Any], ...], tuple[int, ...]]
 
 _MOST_HELD = 64
 _IDLE_SECONDS = 0.001
@@ -60,8 +67,8 @@ class Held:
 
     def __init__(self, task: Task) -> None:
         call, result = task.call, _result_of(task)
-        self.call = launch.as_elementwise(call, result.dtype)
-        self.type = result.type
+        self.call = launch.as_elementwise(call, result.chunk.dtype)
+        self.type = type = task.plan.types[0]
         self.chunk = weakref.ref(result.chunk)
         self.writes = isinstance(call.op, WriteOp)
         # The view that the result is stored in, once it is known to be needed.
@@ -70,7 +77,7 @@ class Held:
         # For a result with an unknown number of rows: equal only where those numbers must be.
         self.rows: object = None
         # Made now, to take the caller's scope and place in the program.
-        self.operation = Operation(call.op.name, call.where, result.device, None, role=KERNEL)
+        self.operation = Operation(call.op.name, call.where, type.device, None, role=KERNEL)
 
     def connect(self, task: Task) -> None:
         """Find the held calls that it can be fused with. An input kept as a view gets stored."""
@@ -169,11 +176,14 @@ def _link_held() -> None:
 
 def _choose_stored() -> None:
     """Store the results that are still referenced, and costly shared ones."""
-    costs: dict[Held, set[Held]] = {}
     for held in _held:
         chunk: TrackedChunk | None = held.chunk()
         if held.stored is None and chunk is not None:
             held.stored = View(chunk, held.type.shape)
+    if len(_held) <= _MOST_RECOMPUTED:
+        return
+    costs: dict[Held, set[Held]] = {}
+    for held in _held:
         costs[held] = {held}.union(*(costs[s] for s in held.held_inputs() if s.stored is None))
     kernels: dict[Held, set[Held]] = {held: set() for held in _held}
     for held in reversed(_held):
@@ -192,6 +202,8 @@ def _make_kernel(root: Held, output: View) -> None:
         gpu_tasks.attach_fused(operation, graph, inputs, output, root.writes)
     else:
         operation.function = partial(_run_kernel, graph, inputs, output, root.writes)
+        if root.writes:
+            operation.function = Write(graph, inputs, output, operation.function)
     if root.writes:
         operation.reads, operation.writes = output.prerequisites() + reads, [output]
     else:
@@ -215,16 +227,18 @@ def _graph_of(root: Held) -> tuple[Graph, list[View], list[Access], list[str]]:
 
     Reads come depth first, so the first that has failed is the one that would win unfused.
     """
-    builder = GraphBuilder()
+    parts: list[_Part] = []  # one for each slot
     slots: dict[object, int] = {}
-    inputs: dict[int, View] = {}
+    inputs: list[View] = []
     reads: list[Access] = []
     names = []
     path: list[tuple[Held, list[int]]] = [(root, [])]  # each with the slots of its inputs so far
     while path:
         held, found = path[-1]
         if len(found) == len(held.inputs):
-            (slots[held],) = builder.add_node(held.call, found, [held.type])
+            op, attributes, *_ = held.call
+            slots[held] = len(parts)
+            parts.append((held.type, op, tuple(attributes.items()), tuple(found)))
             names.append(held.operation.name)
             path.pop()
             continue
@@ -234,15 +248,28 @@ def _graph_of(root: Held) -> tuple[Graph, list[View], list[Access], list[str]]:
         if view is not None:
             reads += held.reads(len(found), view)
             if key not in slots:
-                slots[key] = builder.add_slot(view.type)
-                inputs[slots[key]] = view
+                slots[key] = len(parts)
+                parts.append((view.type, None, (), ()))
+                inputs.append(view)
         if key in slots:
             found.append(slots[key])
         else:
             assert isinstance(source, Held)
             path.append((source, []))
-    graph = builder.build(list(inputs), [slots[root]])
-    return graph, list(inputs.values()), list(dict.fromkeys(reads)), names
+    return _assemble(*parts), inputs, list(dict.fromkeys(reads)), names
+
+
+@lru_cache(maxsize=MOST_PLANS)
+def _assemble(*parts: _Part) -> Graph:
+    """A loop in the program gets the same graph again, with all that was worked out about it."""
+    builder = GraphBuilder()
+    inputs = []
+    for type, op, attributes, sources in parts:
+        if op is None:
+            inputs.append(builder.add_slot(type))
+        else:
+            builder.add_node(Call(op, dict(attributes)), sources, [type])
+    return builder.build(inputs, [len(parts) - 1])
 
 
 def _run_kernel(graph: Graph, inputs: Sequence[View], output: View, exists: bool) -> None:

@@ -9,22 +9,24 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from ndflow.ops.loops.statements import Routine
-from ndflow.ops.native.program import Program
+from ndflow.ops.native.program import Program, RelayProgram
 
 if TYPE_CHECKING:
     from ndflow.ops.native.kernel import Kernel
+
+Source: TypeAlias = Program | RelayProgram | Routine
 
 _MOST_KERNELS = 512
 
 _compiling = threading.RLock()
 _using = threading.Lock()
-_kernels: dict[Program | Routine, Kernel] = {}  # the least recently used comes first
+_kernels: dict[Source, Kernel] = {}  # the least recently used comes first
 
 
-def kernel_for(program: Program | Routine) -> Kernel:
+def kernel_for(program: Source) -> Kernel:
     if kernel := _look_up(program):
         return kernel
     with _compiling:
@@ -47,7 +49,7 @@ def processor_features() -> str:
         return host()[1]
 
 
-def _look_up(program: Program | Routine) -> Kernel | None:
+def _look_up(program: Source) -> Kernel | None:
     with _using:
         kernel = _kernels.pop(program, None)
         if kernel is not None:

@@ -13,10 +13,11 @@ import llvmlite
 from llvmlite import binding
 
 from ndflow.ops.loops.statements import Routine
-from ndflow.ops.native import disk, loop_lowering, lowering
+from ndflow.ops.native import disk, loop_lowering, lowering, relay_lowering
+from ndflow.ops.native.cache import Source
 from ndflow.ops.native.fingerprint import key_of
 from ndflow.ops.native.memory import ENTRY
-from ndflow.ops.native.program import Program
+from ndflow.ops.native.program import RelayProgram
 
 
 @functools.cache
@@ -30,7 +31,9 @@ def host() -> tuple[str, str]:
     return binding.get_host_cpu_name(), features
 
 
-def _lower(program: Program | Routine) -> str:
+def _lower(program: Source) -> str:
+    if isinstance(program, RelayProgram):
+        return relay_lowering.lower()
     return loop_lowering.lower(program) if isinstance(program, Routine) else lowering.lower(program)
 
 
@@ -48,7 +51,7 @@ def _promote_locals(module: Any, machine: Any) -> None:
     )
 
 
-def _compile(program: Program | Routine) -> bytes:
+def _compile(program: Source) -> bytes:
     """Return an object file. The IR is vectorised already, so only the code generator runs."""
     # It has a context of its own, because a context never frees its constants.
     with (
@@ -61,7 +64,7 @@ def _compile(program: Program | Routine) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def _code_for(program: Program | Routine) -> bytes:
+def _code_for(program: Source) -> bytes:
     llvm = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
     key = key_of(program, (*llvm, *host())) if disk.is_enabled() else None
     if key is None:
@@ -74,7 +77,7 @@ def _code_for(program: Program | Routine) -> bytes:
 class Kernel:
     """Machine code, which lives as long as this object. A call releases the GIL."""
 
-    def __init__(self, program: Program | Routine) -> None:
+    def __init__(self, program: Source) -> None:
         code = _code_for(program)
         # An engine must have a module. It is told that this empty one compiles to the code.
         self._context = binding.create_context()
@@ -82,7 +85,7 @@ class Kernel:
         self._engine = binding.create_mcjit_compiler(module, _new_machine())
         self._engine.set_object_cache(getbuffer_func=lambda module: code)
         self._engine.finalize_object()
-        address = self._engine.get_function_address(ENTRY)
+        address = self.address = self._engine.get_function_address(ENTRY)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         # For a brief call: getting the GIL back could take a thousand times as long.
         self.keeping_the_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)

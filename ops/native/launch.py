@@ -16,11 +16,11 @@ from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.families.masks import BOOLEAN_MASK
 from ndflow.ops.families.reductions import ALL, ANY
-from ndflow.ops.graph import Graph
+from ndflow.ops.graph import Graph, remembered
 from ndflow.ops.native import nests, overlap, reduction
 from ndflow.ops.native.functions import DTYPES, computes
-from ndflow.ops.native.nests import Formula, Geometry
-from ndflow.ops.native.program import instructions_of
+from ndflow.ops.native.nests import Allocate, Formula, Geometry, Pass
+from ndflow.ops.native.program import Instruction, instructions_of
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, Shape, check_axis, is_fixed
 from ndflow.ops.values import Type
@@ -102,10 +102,23 @@ def run(graph: Graph, inputs: Sequence[Buffer], target: Buffer | None = None) ->
     elif not (formula.instructions or formula.gathered):
         np.copyto(out, inputs[0])  # Nothing here is worth a compilation.
     elif target is None:
-        nests.fill(formula, arrays, out)
+        nests.filling(formula, arrays, out).run()
     else:
-        overlap.write(formula, arrays, out, pool)
+        for each in overlap.writing(formula, arrays, out, pool.allocate):
+            each.run()
     return out
+
+
+def plan_write(
+    graph: Graph, inputs: Sequence[Buffer], target: Buffer, allocate: Allocate
+) -> list[Pass]:
+    """Return the passes that `run` would make, without reading an element. A copy has none.
+
+    The graph is a write's, so it is elementwise, and its shapes are known.
+    """
+    buffers = dict(zip(graph.inputs, inputs, strict=True))
+    formula, arrays = _formula(graph, buffers, graph.outputs[0], target.shape)
+    return overlap.writing(formula, arrays, target, allocate) if formula.instructions else []
 
 
 def _shapes(graph: Graph, buffers: dict[int, Buffer]) -> dict[int, FixedShape]:
@@ -126,17 +139,27 @@ def _formula(
     graph: Graph, buffers: dict[int, Buffer], slot: int, shape: FixedShape
 ) -> tuple[Formula, list[Buffer]]:
     """Return what computes a slot, and from what. A mask's result is one more input."""
+    masks, used, instructions = _recipe(graph, slot)
+    arrays = [buffers[data][:1] for data, _ in masks] + [buffers[source] for source in used]
+    if masks:
+        rows = np.flatnonzero(buffers[masks[0][1]]).astype(np.int64, copy=False)
+        arrays.append(rows.reshape(shape[0], *[1] * len(shape[1:])))
+    geometries = tuple(map(Geometry.of, arrays))
+    return Formula(instructions, geometries, graph.types[slot].dtype, len(masks)), arrays
+
+
+@remembered
+def _recipe(
+    graph: Graph, slot: int
+) -> tuple[list[tuple[int, ...]], list[int], tuple[Instruction, ...]]:
+    """Return the inputs of each mask, the other inputs that a slot needs, and its instructions."""
     masks = [node for node in graph.nodes if node.call.op is BOOLEAN_MASK]
     nodes = [node for node in graph.nodes if isinstance(node.call.op, ElementwiseOp)]
     used = {slot, *(source for node in nodes for source in node.inputs)}
-    inputs = {picked: buffers[data][:1] for _, (data, _), (picked,) in masks}
-    inputs |= {source: buffer for source, buffer in buffers.items() if source in used}
-    arrays, dtype = [*inputs.values()], graph.types[slot].dtype
-    if masks:
-        rows = np.flatnonzero(buffers[masks[0].inputs[1]]).astype(np.int64, copy=False)
-        arrays.append(rows.reshape(shape[0], *[1] * len(shape[1:])))
+    others = [source for source in graph.inputs if source in used]
     copies = all(node.call.op in (ASTYPE, COPY, FULL) for node in nodes)
-    if copies and all(graph.types[source].dtype == dtype for source in used):
+    if copies and all(graph.types[source].dtype == graph.types[slot].dtype for source in used):
         nodes = []
-    instructions = instructions_of(Graph(graph.types, tuple(inputs), tuple(nodes), (slot,)))
-    return Formula(instructions, tuple(map(Geometry.of, arrays)), dtype, len(masks)), arrays
+    inputs = (*(mask.outputs[0] for mask in masks), *others)
+    instructions = instructions_of(Graph(graph.types, inputs, tuple(nodes), (slot,)))
+    return [mask.inputs for mask in masks], others, instructions

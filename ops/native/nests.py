@@ -10,20 +10,26 @@ import ctypes
 import functools
 import math
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from ndflow.engine._parallel import run_together
 from ndflow.engine._settings import settings
 from ndflow.ops.native.cache import kernel_for
+from ndflow.ops.native.functions import BY_LANE
 from ndflow.ops.native.program import VECTOR_BYTES, Instruction, Program, Stride, merge_axes
 from ndflow.storage.pool import Buffer, DType
+
+Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Buffer]
 
 MOST_PLANS = 256  # of each kind, that are remembered
 
 _TILE_ELEMENTS = 1 << 15
 # A helper takes about as long to arrive as this many elements take to compute.
 _ELEMENTS_PER_WORKER = 1 << 17
+# Roughly, in nanoseconds: for a byte of an array or of a plain instruction, for one of a function
+# of floats such as `tanh`, and for an element that is handled by itself.
+_PER_BYTE, _PER_FUNCTION_BYTE, _PER_LANE = 0.01, 0.15, 10
 
 
 class Geometry(NamedTuple):
@@ -77,12 +83,41 @@ class Launch:
         self.program, self.jobs = program, jobs
         self._words = array("q", [0, jobs, 3 + len(words), *words])
 
+    @functools.cached_property
+    def nanoseconds_per_element(self) -> float:
+        total = 0.0
+        for dtype, stride in self.program.arrays:
+            total += _PER_LANE if stride is Stride.SCATTERED else _PER_BYTE * dtype.itemsize
+        for op, _, dtypes in self.program.instructions:
+            per_byte = _PER_FUNCTION_BYTE if op.native_kinds == "f" else _PER_BYTE
+            total += _PER_LANE if op in BY_LANE else per_byte * dtypes[-1].itemsize
+        return total
+
+    def words_for(self, arrays: Sequence[Buffer]) -> array[int]:
+        return self._words + array("q", map(address_of, arrays))
+
     def run(self, arrays: Sequence[Buffer], workers: int) -> None:
         """Run the kernel to its end, on at most so many workers."""
-        words = self._words + array("q", map(address_of, arrays))
-        arguments = (ctypes.c_int64 * 1).from_buffer(words)
+        arguments = (ctypes.c_int64 * 1).from_buffer(self.words_for(arrays))
         kernel = kernel_for(self.program)
         run_together(lambda: kernel(arguments), min(workers, self.jobs))
+
+
+class Pass(NamedTuple):
+    """A launch with its arrays, of which it fills the last."""
+
+    launch: Launch
+    arrays: Sequence[Buffer]
+
+    @property
+    def workers(self) -> int:
+        return min(workers_for(self.arrays[-1].size), self.launch.jobs)
+
+    def nanoseconds(self) -> float:
+        return self.launch.nanoseconds_per_element * self.arrays[-1].size / self.workers
+
+    def run(self) -> None:
+        self.launch.run(self.arrays, self.workers)
 
 
 def address_of(buffer: Buffer) -> int:
@@ -104,9 +139,9 @@ def packed_strides(extents: Sequence[int], itemsize: int) -> list[int]:
     return [itemsize * math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
 
 
-def fill(formula: Formula, inputs: Sequence[Buffer], out: Buffer) -> None:
-    """Compute a formula into memory that it does not read."""
-    _plan_fill(formula, Geometry.of(out)).run([*inputs, out], workers_for(out.size))
+def filling(formula: Formula, inputs: Sequence[Buffer], out: Buffer) -> Pass:
+    """Return the pass that computes a formula into memory that it does not read."""
+    return Pass(_plan_fill(formula, Geometry.of(out)), [*inputs, out])
 
 
 @functools.lru_cache(maxsize=MOST_PLANS)

@@ -12,17 +12,28 @@ import math
 from collections.abc import Sequence
 
 from ndflow.ops.native import nests
-from ndflow.ops.native.nests import Formula, Geometry, Launch, Nest, address_of, count_pieces
+from ndflow.ops.native.nests import (
+    Allocate,
+    Formula,
+    Geometry,
+    Launch,
+    Nest,
+    Pass,
+    address_of,
+    count_pieces,
+)
 from ndflow.ops.native.program import TILES_HELD
-from ndflow.storage.pool import Buffer, Pool
+from ndflow.storage.pool import Buffer
 
 _TILE_BYTES = 1 << 14
 _FEWEST_BANDS = 4
 _LONGEST_BAND = 64
 
 
-def write(formula: Formula, inputs: Sequence[Buffer], out: Buffer, pool: Pool) -> None:
-    """Compute a formula into memory that it may read."""
+def writing(
+    formula: Formula, inputs: Sequence[Buffer], out: Buffer, allocate: Allocate
+) -> list[Pass]:
+    """Return the passes that compute a formula into memory that it may read."""
     target, start = Geometry.of(out), address_of(out)
     offsets = tuple(
         (position, offset)
@@ -30,16 +41,15 @@ def write(formula: Formula, inputs: Sequence[Buffer], out: Buffer, pool: Pool) -
         if _overlaps(source, target, offset := address_of(inputs[position]) - start)
     )
     if not offsets:
-        nests.fill(formula, inputs, out)
-    elif plan := _plan_lag(formula, target, offsets):
+        return [nests.filling(formula, inputs, out)]
+    if plan := _plan_lag(formula, target, offsets):
         launch, tile = plan
-        held = pool.allocate((launch.jobs * TILES_HELD, *tile), out.dtype)
+        held = allocate((launch.jobs * TILES_HELD, *tile), out.dtype)
         # It is the output of the first program, and the input of the write-back.
-        launch.run([*inputs, held, held, out], nests.workers_for(out.size))
-    else:
-        scratch = pool.allocate(out.shape, out.dtype)
-        nests.fill(formula, inputs, scratch)
-        nests.fill(Formula((), (Geometry.of(scratch),), out.dtype), [scratch], out)
+        return [Pass(launch, [*inputs, held, held, out])]
+    scratch = allocate(out.shape, out.dtype)
+    copy = Formula((), (Geometry.of(scratch),), out.dtype)
+    return [nests.filling(formula, inputs, scratch), nests.filling(copy, [scratch], out)]
 
 
 def _overlaps(source: Geometry, out: Geometry, offset: int) -> bool:

@@ -11,6 +11,7 @@ from ndflow.ops.registry import ElementwiseOp, Op
 from ndflow.storage.pool import DType
 
 VECTOR_BYTES = 64
+GATE_CLOSED = 1  # the lowest bit of a gate: see `relay`
 TILES_HELD = 3  # by each band of a write that overlaps its sources
 
 
@@ -92,3 +93,7 @@ class Program(NamedTuple):
     # With one of these, the output is a buffer for one tile, which is then copied or reduced.
     write_back: Program | None = None
     fold: Fold | None = None
+
+
+class RelayProgram(NamedTuple):
+    """Its words are the number of kernels, and then each one's address, words and gate."""
