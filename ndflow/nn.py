@@ -1,23 +1,46 @@
 """Functions for neural networks.
 
 They are made of public ops, so they can be differentiated. Large inputs overflow neither
-them nor their gradients. Except in `relu`, integers and bools become float64.
+the activations nor their gradients. Except in `relu`, those make float64 of integers and bools.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 
-from ndflow._convert import ArrayLike
+from ndflow._convert import ArrayLike, device_of
+from ndflow._functions.classes import embedding, integers, one_hot, pick, top_k
 from ndflow._functions.creation import asarray, full_like
-from ndflow._functions.elementwise import exp, log, maximum, minimum, sqrt, where
-from ndflow._functions.shaping import concat
+from ndflow._functions.elementwise import exp, expm1, log, log1p, maximum, minimum, sqrt, where
+from ndflow._functions.images import avg_pool2d, conv2d, max_pool2d
+from ndflow._functions.shaping import concat, moveaxis
 from ndflow._ndarray import NDArray
-from ndflow.ops.shapes import as_integer, check_axis
+from ndflow.ops.families.like import extent_of
+from ndflow.ops.shapes import as_integer, check_axis, compatible
 
-__all__ = ["gelu", "layer_norm", "log_softmax", "relu", "sigmoid", "softmax"]
+__all__ = [
+    "avg_pool2d",
+    "batch_norm",
+    "conv2d",
+    "cross_entropy",
+    "elu",
+    "embedding",
+    "gelu",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "max_pool2d",
+    "one_hot",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "top_k",
+]
 
 # Beyond this, `gelu` is exactly 0 or x in every dtype.
 _SATURATED = 32
@@ -35,6 +58,31 @@ def relu(x: ArrayLike) -> NDArray:
     """Return x where it is positive, and else 0. The gradient at 0 is 0."""
     x = _reals("relu", x)
     return asarray(where(x <= 0, 0, x))
+
+
+def leaky_relu(x: ArrayLike, slope: float = 0.01) -> NDArray:
+    """Return x where it is positive, and else `slope * x`."""
+    x = _floats("leaky_relu", x)
+    return asarray(where(x > 0, x, slope * x))
+
+
+def elu(x: ArrayLike, alpha: float = 1.0) -> NDArray:
+    """Return x where it is positive, and else `alpha * (exp(x) - 1)`."""
+    x = _floats("elu", x)
+    return asarray(where(x > 0, x, alpha * expm1(where(x > 0, 0, x))))
+
+
+def softplus(x: ArrayLike) -> NDArray:
+    """Return log(1 + exp(x))."""
+    x = _floats("softplus", x)
+    is_negative = x < 0
+    return asarray(where(is_negative, 0, x) + log1p(exp(where(is_negative, x, -x))))
+
+
+def silu(x: ArrayLike) -> NDArray:
+    """Return x * sigmoid(x)."""
+    x = _floats("silu", x)
+    return asarray(where(x == -math.inf, 0, x) * sigmoid(x))
 
 
 def gelu(x: ArrayLike) -> NDArray:
@@ -79,8 +127,89 @@ def layer_norm(
     return asarray(result if bias is None else result + _along(bias, axis, result))
 
 
+def batch_norm(
+    x: ArrayLike,
+    running_mean: NDArray | None = None,
+    running_var: NDArray | None = None,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    axis: int = 1,
+    eps: float = 1e-5,
+) -> NDArray:
+    """Normalise each channel along `axis` by its running statistics, then scale and shift it.
+
+    In `training` it uses the batch's own, and moves the running ones towards them, in place.
+    """
+    x, axis = _floats("batch_norm", x), as_integer(axis, "batch_norm: axis")
+    others = tuple(i for i in range(x.ndim) if i != check_axis(axis, x.ndim))
+    if not training:
+        if running_mean is None or running_var is None:
+            raise TypeError("batch_norm: pass running_mean and running_var, or training=True")
+        centred, variance = x - _along(running_mean, axis, x), _along(running_var, axis, x)
+    else:
+        mean = x.mean(others)
+        centred = x - _along(mean, axis, x)
+        spread = (centred**2).mean(others)
+        count = math.prod(extent_of(x, other) for other in others)
+        if isinstance(count, int) and count < 2:
+            raise ValueError(
+                f"batch_norm: training needs two values a channel, got shape {x.shape}"
+            )
+        unbiased = spread.detach() * (count / (count - 1))
+        for running, batch in (running_mean, mean.detach()), (running_var, unbiased):
+            if running is not None and not isinstance(running, NDArray):
+                raise TypeError("batch_norm: running statistics are updated, so pass nd.array(x)")
+            if running is not None:
+                running += momentum * (batch - running)
+        variance = _along(spread, axis, x)
+    result = centred / sqrt(asarray(variance, device=x.device) + eps)
+    result = result if weight is None else result * _along(weight, axis, x)
+    return asarray(result if bias is None else result + _along(bias, axis, x))
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    axis: int = -1,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> NDArray:
+    """Return the loss of scores for the classes along `axis`.
+
+    Integer labels are class numbers, and lack that axis. Others are probabilities, and have it.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"cross_entropy: reduction must be mean, sum or none, got {reduction!r}")
+    device = device_of([logits, labels])
+    scores = log_softmax(_floats("cross_entropy", asarray(logits, device=device)), axis)
+    targets = asarray(labels, device=device)
+    is_soft = targets.dtype is not None and targets.dtype.kind == "f"
+    lines = scores if is_soft else moveaxis(scores, axis, -1)
+    wanted = lines.known_shape and lines.known_shape[: None if is_soft else -1]
+    if not compatible(targets.known_shape, wanted):
+        raise ValueError(
+            f"cross_entropy: logits of shape {scores.known_shape} need {targets.dtype} labels of "
+            f"shape {wanted}, got {targets.known_shape}"
+        )
+    if is_soft:  # A class that is ruled out may have no probability.
+        losses = -(targets * where((targets == 0) & (scores == -math.inf), 0, scores)).sum(axis)
+    else:
+        losses = -pick(lines, integers("cross_entropy", targets, device)[..., None])[..., 0]
+    if reduction == "none":
+        return asarray(losses)
+    return asarray(losses).sum() if reduction == "sum" else asarray(losses).mean()
+
+
 def _along(given: ArrayLike, axis: int, x: NDArray) -> ArrayLike:
-    if axis == -1 or isinstance(given, int | float) or (array := asarray(given)).ndim != 1:
+    if (
+        axis == -1
+        or isinstance(given, int | float)
+        or (array := asarray(given, device=None if isinstance(given, NDArray) else x.device)).ndim
+        != 1
+    ):
         return given
     return array[(..., *[None] * (x.ndim - 1 - axis % x.ndim))]
 

@@ -21,6 +21,7 @@ _MOST_PIECES = 64
 _LEAST_FIRST_SIDE, _LEAST_SIDE = 64, 1024
 # Both halves of the inner dimension fill a whole result, so it must be this many times the longest.
 _INNER_RATIO = 4
+_FEW_ROWS, _STRIP = 16, 64
 
 _ROWS, _COLUMNS, _INNER = -2, -1, 0  # A result's axes are counted from its last.
 
@@ -63,8 +64,22 @@ def _multiply_piece(left: Buffer, right: Buffer, out: Buffer) -> None:
     is_plain = out.ndim == 2 and left.flags.forc and right.flags.forc
     if is_plain and out.size <= 500:  # For so small a result, `matmul` would keep the GIL.
         out[...] = np.dot(left, right)
+    elif out.ndim == 2 and 1 < len(out) <= _FEW_ROWS and right.strides[0] == right.itemsize:
+        _multiply_by_strips(left, right, out)
     else:
         np.matmul(left, right, out)
+
+
+def _multiply_by_strips(left: Buffer, right: Buffer, out: Buffer) -> None:
+    """For a few rows, BLAS's repacking of a large matrix takes twice as long as the product."""
+    count = right.shape[1] // _STRIP
+    whole = count * _STRIP
+    strips, results = (
+        np.reshape(x[:, :whole], (len(x), count, _STRIP), copy=False).swapaxes(0, 1)
+        for x in (right, out)
+    )
+    np.matmul(left, strips, results)
+    np.matmul(left, right[:, whole:], out[:, whole:])
 
 
 def _as_matrices(left: Buffer, right: Buffer, out: Buffer) -> _Product:

@@ -138,6 +138,7 @@ class Driver:
                 raise _Failed
             for slot in expired:
                 del slots[slot]  # so that fusion sees it as a dropped temporary
+            share_the_gil()  # The other workers need it to start what has been pushed.
         return [slots[slot] for slot in graph.outputs]
 
     def copy(self, view: View, type: Type | None = None) -> View:

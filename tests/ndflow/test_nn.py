@@ -8,6 +8,10 @@ special = pytest.importorskip("scipy.special")  # A GPU's machine may lack it.
 pytestmark = pytest.mark.usefixtures("device")
 
 ORACLES = {
+    "elu": lambda x: np.where(x > 0, x, np.exp(x) - 1),
+    "leaky_relu": lambda x: np.maximum(x, x / 100),
+    "silu": lambda x: x * special.expit(x),
+    "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "layer_norm": lambda x: (x - x.mean(-1)[:, None]) / np.sqrt(x.var(-1)[:, None] + 1e-5),
     "log_softmax": lambda x: special.log_softmax(x, -1),
@@ -18,7 +22,7 @@ ORACLES = {
 POINT = np.array([[-2.0, 0.3, 0.3, 4], [0.1, -0.2, 0.4, 0.2]])
 WEIGHTS = np.cos(np.arange(8.0)).reshape(2, 4)
 
-every_function = pytest.mark.parametrize("name", nd.nn.__all__)
+every_function = pytest.mark.parametrize("name", ORACLES)
 
 
 @every_function
@@ -37,6 +41,10 @@ def test_values_and_gradients(name):
 def test_large_inputs_overflow_nothing(name, dtype, size):
     function, x = getattr(nd.nn, name), np.array([-size, size], dtype)
     value, slope = {
+        "elu": ([-1, x[1]], [0, 2]),
+        "leaky_relu": ([0.01 * x[0], x[1]], [0.01, 2]),
+        "silu": ([0, x[1]], [0, 2]),
+        "softplus": ([0, x[1]], [0, 2]),
         "gelu": ([0, x[1]], [0, 2]),
         "layer_norm": ([-1, 1], [0, 0]),
         "log_softmax": ([2 * x[0], 0], [1, -1]),

@@ -80,3 +80,10 @@ def test_other_workers_take_pieces_and_the_bits_stay(module, monkeypatch):
     nd.configure(engine="threaded", workers=2)
     assert call(host).asnumpy().tobytes() == alone.tobytes()
     assert counts[-1] >= 16
+
+
+@pytest.mark.parametrize("rows", [2, 16])
+def test_a_few_rows_times_a_large_transposed_matrix(rows):
+    generator = np.random.default_rng(0)
+    x, w = (generator.integers(-9, 9, shape).astype("f4") for shape in [(rows, 300), (9001, 300)])
+    assert_same(nd.array(x) @ nd.array(w).T, x @ w.T)
