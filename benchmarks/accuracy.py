@@ -1,4 +1,4 @@
-"""Measures the error of the native exp, log and tanh: python -m benchmarks.accuracy
+"""Measures the error of the native functions: python -m benchmarks.accuracy
 
 Every float32 is tried, against NumPy's float64. For float64, samples are tried against NumPy's
 long double, which must be wider than a double.
@@ -48,7 +48,7 @@ def main() -> None:
     settings.cache_folder = None
     np.seterr(all="ignore")
     print("| Worst error, ulp | float32 | float64 |\n| --- | --- | --- |")
-    for name in "exp", "log", "tanh":
+    for name in "exp", "log", "tanh", "sin", "cos":
         single = np.max([worst_error(name, x, np.float64) for x in every_float32()])
         double = np.max([worst_error(name, x, np.longdouble) for x in some_float64()])
         print(f"| `{name}` | {single:.2f} | {double:.2f} |", flush=True)

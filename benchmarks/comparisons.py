@@ -27,7 +27,7 @@ class Row(NamedTuple):
     reference: Probe | float
     target: float | None  # for the ratio of the two
     position: int = 0  # among the figures, if the probes give several
-    agreed: int | None = None  # the position of a figure that must be the same for both
+    tolerance: float | None = None  # if the figures after the first must be the same for both
     in_chart: str = ""  # its name there, if it compares a time with a peer's
 
 
@@ -67,6 +67,12 @@ def _tracing_row(workload: str) -> Row:
     return Row(title, ("tracing_cost", workload), "limit", 3.0, 1)
 
 
+def _decoding_row(name: str, beams: int) -> Row:
+    ours, theirs = (("decoding", library, beams) for library in ("ndflow", "transformers"))
+    title = f"`distilgpt2`, {name}, ms a token"
+    return Row(title, ours, "transformers", theirs, 1 / 1.5, tolerance=0, in_chart=f"gpt2, {name}")
+
+
 _KMEANS = "`kmeans`, ms", ("clustering", "ndflow"), "NumPy", ("clustering", "numpy")
 _TILED = "`cholesky`, ms", ("ndflow_cholesky", None)
 
@@ -75,7 +81,8 @@ COMPARISONS = {
         Row(*_TILED, "Dask", ("dask_cholesky",), 1, in_chart="cholesky"),
         Row(*_TILED, "one worker", ("ndflow_cholesky", 1), 1 / 1.7),
     ],
-    "kmeans": [Row(*_KMEANS, 1 / 3, agreed=1, in_chart="kmeans")],
+    "kmeans": [Row(*_KMEANS, 1 / 3, tolerance=1e-4, in_chart="kmeans")],
+    "distilgpt2": [_decoding_row("greedy", 1), _decoding_row("4 beams", 4)],
     "push": [*_push_rows("chain"), *_push_rows("fan")],
     "backlog": [_backlog_row(0, "µs"), _backlog_row(1, "bytes")],
     "lateness": [*_lateness_rows("chain"), *_lateness_rows("small_loop")],
@@ -114,8 +121,8 @@ def measure(name: str, rounds: int) -> list[Result]:
     results = []
     for row in COMPARISONS[name]:
         pair = row.ours, row.reference
-        if row.agreed is not None:
-            np.testing.assert_allclose(*(median(side, row.agreed) for side in pair), rtol=1e-4)
+        if row.tolerance is not None:
+            np.testing.assert_allclose(*(figures[side][0][1:] for side in pair), row.tolerance)
         results.append(Result(row, *(median(side, row.position) for side in pair)))
     return results
 

@@ -25,6 +25,7 @@ from threadpoolctl import threadpool_limits
 
 import ndflow as nd
 from benchmarks import workloads
+from benchmarks.decoding import decoding  # noqa: F401 - a probe
 from benchmarks.libraries import LIBRARIES
 from examples import cholesky, kmeans
 

@@ -2,8 +2,8 @@
 
 Each prompt's decode is one `while_loop` (see gpt2.py), and trio awaits them all.
 
-Data: `distilbert/distilgpt2` is downloaded from the Hugging Face hub, 350 MB, unless `--model` names
-another GPT-2 model or a folder. It needs the `models` extra: pip install ".[models]".
+Data: `distilbert/distilgpt2` is downloaded from the Hugging Face hub, 350 MB, unless `--model`
+names another GPT-2 model or a folder. It needs the `models` extra: pip install ".[models]".
 
 Expect each prompt with its continuation as it ends, and then the rate in tokens a second.
 """
@@ -37,7 +37,9 @@ def find(model: str, name: str) -> Path:
         return Path(hf_hub_download(model, name))
     except Exception as error:  # The hub's client raises many kinds, its network library's too.
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{model} is no folder, and its {name} did not download: {reason}") from None
+        raise ValueError(
+            f"{model} is no folder, and its {name} did not download: {reason}"
+        ) from None
 
 
 def load(model: str) -> tuple[gpt2.Model, Tokenizer]:
@@ -49,38 +51,29 @@ def load(model: str) -> tuple[gpt2.Model, Tokenizer]:
     return gpt2.Model(find(model, "config.json"), find(model, "model.safetensors")), tokenizer
 
 
-async def decode(model: gpt2.Model, prompt: list[int], most: int, beams: int) -> list[int]:
-    """Return the new tokens. An empty prompt starts a new text."""
-    tokens = gpt2.as_prompt(prompt or [model.end])
-    if len(prompt or [model.end]) + most > model.most_tokens:
-        raise ValueError(
-            f"a prompt of {len(prompt)} tokens and {most} more exceed the model's {model.most_tokens}"
-        )
-    if beams == 1:
-        return (await gpt2.greedy(model, tokens, most)).tolist()
-    return (await gpt2.beam_search(model, tokens, most, beams)).tolist()
-
-
 async def continue_all(arguments: argparse.Namespace) -> None:
     model, tokenizer = load(arguments.model)
     counts, began = [], time.perf_counter()
 
     async def continue_one(prompt: str) -> None:
-        new = await decode(model, tokenizer.encode(prompt).ids, arguments.tokens, arguments.beams)
+        tokens = tokenizer.encode(prompt).ids
+        new = (await gpt2.decode(model, tokens, arguments.tokens, arguments.beams)).tolist()
         counts.append(len(new))
         print(f"{prompt}{tokenizer.decode(new)}\n", flush=True)
 
     async with trio.open_nursery() as nursery:
         for prompt in arguments.prompts:
             nursery.start_soon(continue_one, prompt)
-    seconds = time.perf_counter() - began
-    print(f"{sum(counts)} tokens in {seconds:.1f} s, compiling included: {sum(counts) / seconds:.1f} a second")
+    count, seconds = sum(counts), time.perf_counter() - began
+    print(f"{count} tokens in {seconds:.1f} s, compiling included: {count / seconds:.1f} a second")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Continue prompts with GPT-2.")
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
+    )
     parser.add_argument("--tokens", type=int, default=48, help="the most to add (default 48)")
     parser.add_argument("--beams", type=int, default=1, help="1, the default, is greedy")
     arguments = parser.parse_args()

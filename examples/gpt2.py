@@ -93,9 +93,16 @@ def _attend(queries: Array, keys: Array, values: Array, is_visible: Array | None
     return nd.nn.softmax(scores) @ values
 
 
-def as_prompt(tokens: list[int]) -> Array:
-    """Hide a prompt's length from `nd.compile`, so that one capture serves every prompt."""
-    return nd.array(tokens)[: nd.array(len(tokens))]
+def decode(model: Model, prompt: list[int], most: int, beams: int = 1) -> Array:
+    """Start to find up to `most` new tokens. An empty prompt begins a new text."""
+    prompt = prompt or [model.end]
+    if len(prompt) + most > model.most_tokens:
+        raise ValueError(
+            f"the model takes {model.most_tokens} tokens, not {len(prompt)} and {most} more"
+        )
+    # The length is hidden from `nd.compile`, so that one capture serves every prompt.
+    tokens = nd.array(prompt)[: nd.array(len(prompt))]
+    return greedy(model, tokens, most) if beams == 1 else beam_search(model, tokens, most, beams)
 
 
 @nd.compile
