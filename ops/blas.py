@@ -25,11 +25,10 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
-
 from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._workers import Worker
+from ndflow.ops.loading import importing
 
 Result = TypeVar("Result")
 
@@ -136,7 +135,17 @@ def _wait_for_holders() -> None:
 @functools.lru_cache(maxsize=1)
 def _libraries(module_count: int) -> list[Any]:
     """An import may load another BLAS, as SciPy's does, so the list is as old as the last one."""
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    return list(_controller_type()().select(user_api="blas").lib_controllers)
+
+
+@functools.cache
+def _controller_type() -> Any:
+    if is_inside():
+        raise BlockingIOError("nothing is imported under the engine's lock, so push this call")
+    with importing:
+        from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController
 
 
 def _limit_threads(libraries: list[Any]) -> None:

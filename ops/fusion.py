@@ -38,7 +38,7 @@ from ndflow.engine._waits import nothing
 from ndflow.ops import tasks
 from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.masks import BOOLEAN_MASK
-from ndflow.ops.gpu import tasks as gpu_tasks
+from ndflow.ops.gpu import on_demand
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.native import launch, reduction
 from ndflow.ops.native.nests import MOST_PLANS
@@ -199,7 +199,7 @@ def _make_kernel(root: Held, output: View) -> None:
     if len(names) > 1:
         operation.name = f"fused({', '.join(names)})"
     if isinstance(output.device, Gpu):
-        gpu_tasks.attach_fused(operation, graph, inputs, output, root.writes)
+        on_demand.tasks.attach_fused(operation, graph, inputs, output, root.writes)
     else:
         operation.function = partial(_run_kernel, graph, inputs, output, root.writes)
         if root.writes:

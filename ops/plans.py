@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ndflow.ops.gpu import elementwise
+from ndflow.ops.gpu import on_demand
 from ndflow.ops.inference import CSR, DENSE
 from ndflow.ops.native import launch
 from ndflow.ops.registry import Call, Op, named
@@ -54,6 +54,7 @@ def prepare_gpu(device: Gpu, name: str, dtypes: Sequence[DType]) -> None:
         if dtype.char in "gG":
             raise TypeError(f"{name}: a GPU has no {dtype}; convert the array with astype first")
     card_of(device)
+    on_demand.load()
 
 
 def refuse_sparse_on_gpu(device: Device, name: str) -> None:
@@ -89,7 +90,7 @@ def _make(op: Op, names: tuple[str, ...], late: int, device: Device, *facts: Any
         return Plan(tuple(_stored(op, *pair) for pair in pairs), is_final, math.inf, False, choice)
     if isinstance(device, Gpu):
         prepare_gpu(device, op.name, [*dtypes, *(type.dtype for type in types)])
-        fuses = is_final and elementwise.supports(call, fixed, dtypes, types[0])
+        fuses = is_final and on_demand.elementwise.supports(call, fixed, dtypes, types[0])
         return Plan(types, is_final, math.inf, fuses)
     is_native = not late and launch.supports(call, shapes, dtypes, types[0])
     if not is_final:

@@ -17,8 +17,7 @@ from ndflow.engine._scope import InnerScope
 from ndflow.engine._settings import settings
 from ndflow.engine._variable import Progress, failure_in
 from ndflow.ops.families.indexing import ASSIGN
-from ndflow.ops.gpu import tasks as gpu_tasks
-from ndflow.ops.gpu import transfers
+from ndflow.ops.gpu import on_demand, transfers
 from ndflow.ops.graph import Graph, GraphBuilder
 from ndflow.ops.inference import DENSE
 from ndflow.ops.native import launch
@@ -78,7 +77,7 @@ class Task:
         if op is transfers.TRANSFER:
             transfers.attach(operation, self.inputs[0], self.outputs[0], **self.call.attributes)
         elif type(device) is Gpu:
-            gpu_tasks.attach(operation, self)
+            on_demand.tasks.attach(operation, self)
         return operation
 
     def settled(self) -> Task:

@@ -23,7 +23,7 @@ from ndflow.engine._operation import FUNCTION, SERVICE, Operation
 from ndflow.engine._parallel import run_pieces
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._streams import Callback, Launch, completions_of
-from ndflow.ops.gpu import elementwise
+from ndflow.ops.gpu import on_demand
 from ndflow.storage.cuda import Card, DeviceBuffer, Stream
 from ndflow.storage.pool import Buffer
 
@@ -53,7 +53,7 @@ def start_download(card: Card, buffer: DeviceBuffer) -> Buffer:
     """Return host memory that will hold a copy once the current stream has got this far."""
     host = card.pinned(buffer.shape, buffer.dtype)
     if buffer.size:
-        elementwise.packed(card, buffer).get(out=host, blocking=False)
+        on_demand.elementwise.packed(card, buffer).get(out=host, blocking=False)
     return host
 
 

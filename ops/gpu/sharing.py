@@ -18,7 +18,7 @@ from ndflow.engine._scheduler import scheduler
 from ndflow.engine._site import user_site
 from ndflow.engine._streams import completions_of
 from ndflow.ops.dtypes import check_dtype
-from ndflow.ops.gpu import elementwise, runs
+from ndflow.ops.gpu import on_demand, runs
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.cuda import Card, DeviceBuffer, Fence
@@ -81,7 +81,7 @@ def copy_of(foreign: Any, device: Device) -> View:
     source = _borrow(card, foreign)
     try:
         with card.upload:
-            buffer = elementwise.converted(card, source)
+            buffer = on_demand.elementwise.converted(card, source)
     finally:
         card.upload.finish()
     return View.of(card.pool.adopt(buffer), device)

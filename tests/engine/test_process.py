@@ -16,7 +16,8 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_import_starts_no_thread_and_loads_nothing_heavy():
     result = run_python("""
         import sys, threading
-        print(threading.active_count(), {"llvmlite", "trio", "asyncio"} & set(sys.modules))
+        heavy = {"llvmlite", "trio", "asyncio", "threadpoolctl", "ndflow.ops.gpu.elementwise"}
+        print(threading.active_count(), heavy & set(sys.modules))
     """)
     assert result.stdout == "1 set()\n"
 
