@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import ndflow as nd
 
 Array = nd.NDArray
-# For each layer, the keys and then the values of the tokens so far: (sequence, head, token, width).
+# For each layer, the keys and values of the tokens so far: (sequence, 2, head, token, width).
 Cache = list[Array]
 
 NEVER = -1e9  # the score of a beam that does not exist
@@ -44,13 +44,13 @@ class Model:
     def read(self, prompt: Array) -> tuple[Array, Cache]:
         """Return the logits of the token after a prompt, and the prompt's cache."""
         width = self.weights["wte.weight"].shape[1] // self.heads
-        empty = nd.zeros((1, self.heads, 0, width), nd.float32)
+        empty = nd.zeros((1, 2, self.heads, 0, width), nd.float32)
         positions = nd.arange(prompt.shape[0])
-        return self._run(prompt[None], positions, [empty] * 2 * self.layers, is_prompt=True)
+        return self._run(prompt[None], positions, [empty] * self.layers, is_prompt=True)
 
     def step(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
         """Give each sequence one more token. Return the next logits, and the longer cache."""
-        return self._run(tokens[:, None], nd.extent(cache[0], 2)[None], cache, is_prompt=False)
+        return self._run(tokens[:, None], nd.extent(cache[0], 3)[None], cache, is_prompt=False)
 
     def _run(
         self, tokens: Array, positions: Array, cache: Cache, *, is_prompt: bool
@@ -60,13 +60,14 @@ class Model:
         width = embeddings.shape[1]
         x = x.reshape(-1, width)  # a row for each token
         is_visible = positions[:, None] >= positions if is_prompt else None
-        for layer in range(self.layers):
-            name, old = f"h.{layer}", cache[2 * layer : 2 * layer + 2]
+        for layer, old in enumerate(cache):
+            name = f"h.{layer}"
             mixed = self._linear(f"{name}.attn.c_attn", self._norm(f"{name}.ln_1", x))
             mixed = mixed.reshape(len(tokens), -1, 3, self.heads, width // self.heads)
-            queries, *new = mixed.transpose(2, 0, 3, 1, 4)
-            grown += (nd.concat(pair, 2) for pair in zip(old, new, strict=True))
-            attended = _attend(queries, *grown[-2:], is_visible).swapaxes(1, 2).reshape(-1, width)
+            mixed = mixed.transpose(0, 2, 3, 1, 4)
+            grown.append(new := nd.concat([old, mixed[:, 1:]], 3))
+            attended = _attend(mixed[:, 0], new[:, 0], new[:, 1], is_visible)
+            attended = attended.swapaxes(1, 2).reshape(-1, width)
             x = x + self._linear(f"{name}.attn.c_proj", attended)
             hidden = self._linear(f"{name}.mlp.c_fc", self._norm(f"{name}.ln_2", x))
             x = x + self._linear(f"{name}.mlp.c_proj", nd.nn.gelu(hidden))

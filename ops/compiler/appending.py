@@ -13,6 +13,7 @@ from ndflow.ops.families.indexing import ASSIGN, INDEX, along
 from ndflow.ops.families.ordering import CONCAT
 from ndflow.ops.graph import Graph, Node, PlannedOp, remembered
 from ndflow.ops.inference import DENSE
+from ndflow.ops.plans import plan_for
 from ndflow.ops.registry import Call, Slice
 from ndflow.ops.shapes import is_fixed, replace_axis
 from ndflow.ops.view import View
@@ -73,7 +74,7 @@ def _concats(body: Graph, old: int, new: int) -> list[Node]:
 def _append(driver: Driver, call: Call, inputs: Sequence[View]) -> list[View]:
     axis, variable = call.attributes["axis"], call.attributes["variable"]
     shapes: list[Any] = [view.shape for view in inputs]
-    shape: Any = Call(CONCAT, {"axis": axis}).shapes(shapes)[0]
+    shape: Any = plan_for(Call(CONCAT, {"axis": axis}), inputs, inputs[0].device).types[0].shape
 
     def part(whole: View, start: int, stop: int) -> View:
         return eager.view(Call(INDEX, {"key": along(axis, Slice(start, stop))}, call.site), whole)

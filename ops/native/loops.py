@@ -18,6 +18,7 @@ from ndflow.engine._parallel import run_pieces
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._settings import settings
 from ndflow.ops.compiler.effects import is_view
+from ndflow.ops.graph import Graph, remembered
 from ndflow.ops.loops.kernel import PAUSED, REPORT, REPORT_SHAPE, LoopKernel, Parts
 from ndflow.ops.loops.numbers import BOOL, INTEGER, call
 from ndflow.ops.loops.passes import fuse, hoist, hoist_inner, in_every_block
@@ -226,8 +227,7 @@ class CpuGroup(CpuLoop):
         )
 
     def name(self) -> str:
-        nodes = self.parts.call.attributes["body"].nodes
-        return f"native({', '.join(node.name for node in nodes if not is_view(node))})"
+        return _name_of(self.parts.call.attributes["body"])
 
     def compute_or_decline(self) -> list[View] | None:
         results = self._new_results()
@@ -253,6 +253,11 @@ class CpuGroup(CpuLoop):
 
     def _new_results(self) -> list[View]:
         return list(map(View.new, self.parts.call.attributes["interface"].results))
+
+
+@remembered
+def _name_of(group: Graph) -> str:
+    return f"native({', '.join(node.name for node in group.nodes if not is_view(node))})"
 
 
 def _metered(routine: Routine) -> Routine:
