@@ -22,12 +22,13 @@ from ndflow.ops.native.nests import (
     address_of,
     count_pieces,
 )
-from ndflow.ops.native.program import TILES_HELD
+from ndflow.ops.native.program import TILES_HELD, VECTOR_BYTES
 from ndflow.storage.pool import Buffer
 
 _TILE_BYTES = 1 << 14
 _FEWEST_BANDS = 4
 _LONGEST_BAND = 64
+_FEWEST_PADDED_VECTORS = 8
 
 
 def writing(
@@ -65,7 +66,7 @@ def _overlaps(source: Geometry, out: Geometry, offset: int) -> bool:
 def _plan_lag(
     formula: Formula, out: Geometry, offsets: tuple[tuple[int, int], ...]
 ) -> tuple[Launch, list[int]] | None:
-    """Return the launch and a tile's extents, unless there would be too few tiles.
+    """Return the launch and a buffer's extents, unless there would be too few tiles.
 
     `offsets` has the inputs that overlap the target, each with its distance in bytes.
     A row is a step of the outermost loop, and a tile has as many as any row reaches over.
@@ -83,7 +84,8 @@ def _plan_lag(
     band = min(tiles // _FEWEST_BANDS, _LONGEST_BAND)
     if band < TILES_HELD:
         return None
-    packed = nests.packed_strides(tile, out.dtype.itemsize)
+    padded = _padded(tile, out.dtype.itemsize)
+    packed = nests.packed_strides(padded, out.dtype.itemsize)
     program, words = nests.bind(formula, Nest(extents, tile, [*sources, packed]))
     copy, copy_words = nests.bind(
         Formula((), (out,), out.dtype), Nest(extents, tile, [packed, target])
@@ -91,4 +93,15 @@ def _plan_lag(
     words += [*copy_words, tiles, band, rows * packed[0]]
     # For each tile, and one more at each end: how many of it and its neighbours are to come.
     words += [3, 2, *[3] * (tiles - 2), 2, 3]
-    return Launch(program._replace(write_back=copy), count_pieces(tiles, band), words), tile
+    foremost, _ = max(offsets, key=lambda pair: pair[1])
+    trailing = tuple(position for position, _ in offsets if position != foremost)
+    program = program._replace(write_back=copy, trailing=trailing)
+    return Launch(program, count_pieces(tiles, band), words), padded
+
+
+def _padded(tile: list[int], itemsize: int) -> list[int]:
+    """Lengthen long rows to whole vectors, so that no store to a buffer straddles cache lines."""
+    *outer, length = tile
+    lanes = VECTOR_BYTES // itemsize
+    is_long = outer and length >= _FEWEST_PADDED_VECTORS * lanes
+    return [*outer, count_pieces(length, lanes) * lanes] if is_long else tile

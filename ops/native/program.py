@@ -93,6 +93,7 @@ class Program(NamedTuple):
     # With one of these, the output is a buffer for one tile, which is then copied or reduced.
     write_back: Program | None = None
     fold: Fold | None = None
+    trailing: tuple[int, ...] = ()  # inputs whose memory another has just brought into the cache
 
 
 class RelayProgram(NamedTuple):

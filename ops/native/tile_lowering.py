@@ -180,9 +180,12 @@ class Tiles:
             if numbers_kind is Stride.CONTIGUOUS:  # Each lane is of another row.
                 return self._gather(array, address, numbers, width)
             address = self._picked(array, address, numbers)
-        elif self._program.write_back and kind is Stride.CONTIGUOUS and width > 1:
+        elif self._is_prefetched(array) and kind is Stride.CONTIGUOUS and width > 1:
             self._team.prefetch(self._team.advance(address, INDEX(1), INDEX(_BYTES_AHEAD)))
         return self._team.load(address, dtype, kind, stride, width)
+
+    def _is_prefetched(self, array: int) -> bool:
+        return self._program.write_back is not None and array not in self._program.trailing
 
     def _gather(self, array: int, first_row: Any, numbers: Any, width: int) -> Lanes:
         dtype = self._program.arrays[array][0]
