@@ -32,6 +32,7 @@ from ndflow.engine._operation import KERNEL, NEW, Operation
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope
 from ndflow.engine._settings import settings
+from ndflow.engine._site import Site, user_site
 from ndflow.engine._system import HAS_GIL
 from ndflow.engine._variable import Access
 from ndflow.engine._waits import nothing
@@ -65,7 +66,7 @@ _ENDS = reduction.OPS | {EXTENT}  # These end a kernel.
 class Held:
     """A call that has been made but not yet pushed."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, site: Site) -> None:
         call, result = task.call, _result_of(task)
         self.call = launch.as_elementwise(call, result.chunk.dtype)
         self.type = type = task.plan.types[0]
@@ -77,7 +78,7 @@ class Held:
         # For a result with an unknown number of rows: equal only where those numbers must be.
         self.rows: object = None
         # Made now, to take the caller's scope and place in the program.
-        self.operation = Operation(call.op.name, call.where, type.device, None, role=KERNEL)
+        self.operation = Operation(call.op.name, site, type.device, None, role=KERNEL)
 
     def connect(self, task: Task) -> None:
         """Find the held calls that it can be fused with. An input kept as a view gets stored."""
@@ -133,7 +134,8 @@ def takes(task: Task) -> bool:
 def hold(group: list[Task]) -> None:
     """Hold tasks that it `takes`. It empties the list, so that temporaries are dropped."""
     hold_back()
-    scheduler.atomically(_add, [(Held(task), task) for task in group])
+    site = user_site(4)  # Those before are ndflow's, and slow to look at.
+    scheduler.atomically(_add, [(Held(task, task.call.site or site), task) for task in group])
     if settings.serial or not _timer.restart():
         scheduler.release_held()
     group.clear()
