@@ -17,6 +17,7 @@ import ctypes
 import time
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ndflow.engine._parallel import invite
 from ndflow.ops.native.cache import kernel_for
@@ -37,14 +38,16 @@ class Relay:
         self._words = array("q", [len(passes)])
         for each, arguments in zip(passes, self._arguments, strict=True):
             self._words.extend((self._kernels[each.launch].address, arguments.buffer_info()[0], 0))
+        self._first_word = (ctypes.c_int64 * 1).from_buffer(self._words)
         self._workers = max(each.workers for each in passes)
 
     def run(self) -> None:
-        invite(self._take_part, self._workers)
+        with suppress(MemoryError):  # It must not leave while a helper may be at work.
+            invite(self._take_part, self._workers)
         self._take_part()
 
     def _take_part(self) -> None:
         while self._words[-1] != GATE_CLOSED:
-            self._relay((ctypes.c_int64 * 1).from_buffer(self._words))
+            self._relay(self._first_word)
             if self._words[-1] != GATE_CLOSED:
                 time.sleep(_NAP_SECONDS)

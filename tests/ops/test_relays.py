@@ -1,5 +1,6 @@
 """Writes that are lined up behind one another run together, and nothing but the time shows it."""
 
+import random
 import threading
 
 import numpy as np
@@ -81,6 +82,27 @@ def test_writes_of_every_kind_of_overlap_keep_their_order(lengths):
     let_run(gate)
     assert_same(arrays, expected)
     assert sum(lengths) >= 8
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_writes_agree_with_numpy(lengths, seed):
+    def program(arrays):
+        choose = random.Random(seed).randrange
+
+        def window():
+            row, column = choose(3), choose(3)
+            return arrays[choose(2)][row : row + 590, column : column + 510]
+
+        for _ in range(40):
+            window()[...] = (window() + window()) * 0.5
+
+    gate, expected = Gate(), [HOST.copy(), HOST / 2]
+    arrays = [gate.hold(host) for host in expected]
+    program(arrays)
+    program(expected)
+    let_run(gate)
+    assert_same(arrays, expected)
+    assert lengths
 
 
 def test_a_relay_is_brief(lengths, monkeypatch):
