@@ -121,6 +121,8 @@ def streamed_product(walker: Walker, target: Place, left: Place, right: Place) -
         for column, lanes in walker.pieces(columns, width):
             corner = walker.at(b, layer, k, column)
             terms = [walker.load(walker.at(corner, None, INDEX(i)), lanes) for i in range(count)]
+            for i in range(count):  # The processor would not foresee the next sweep's rows.
+                walker.function.prefetch(walker.at(corner, None, INDEX(count + i)).address)
             for row, start in enumerate(starts):
                 place = walker.at(out, layer, INDEX(row), column)
                 total = walker.constant(0, left.dtype, lanes)

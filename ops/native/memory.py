@@ -49,6 +49,13 @@ class Function:
             return address
         return self.builder.gep(address, [offset], source_etype=ir.IntType(8))
 
+    def prefetch(self, address: Any) -> None:
+        """Start to bring a line into the second cache. Any address is harmless."""
+        name, option = "llvm.prefetch.p0", ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [address.type, option, option, option])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        self.builder.call(function, [address, option(0), option(2), option(1)])
+
     def copy(self, target: Any, source: Any, size: int) -> None:
         intrinsic = self.module.declare_intrinsic("llvm.memcpy", [target.type, source.type, INDEX])
         self.builder.call(intrinsic, [target, source, INDEX(size), ir.IntType(1)(0)])

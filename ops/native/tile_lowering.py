@@ -63,13 +63,6 @@ class Team(Function):
         before = self.builder.atomic_rmw("add", address, INDEX(change), "acq_rel")
         return self.builder.add(before, INDEX(change))
 
-    def prefetch(self, address: Any) -> None:
-        """Start to bring a line into the second cache. Any address is harmless."""
-        name, option = "llvm.prefetch.p0", ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [address.type, option, option, option])
-        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-        self.builder.call(function, [address, option(0), option(2), option(1)])
-
     def count_pieces(self, extent: Any, size: Any) -> Any:
         builder = self.builder
         return builder.udiv(builder.add(extent, builder.sub(size, INDEX(1))), size)
