@@ -9,7 +9,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from ndflow.engine._operation import SERVICE, Operation, current_operation
@@ -85,8 +84,11 @@ def run_pieces(function: Callable[..., object], pieces: Iterable[Any], most: int
     left = deque(pieces)
 
     def work() -> None:
-        with suppress(IndexError):  # until no piece is left
-            while True:
-                function(*left.popleft())
+        while True:
+            try:
+                piece = left.popleft()
+            except IndexError:
+                return
+            function(*piece)
 
     run_together(work, min(len(left), most))

@@ -16,7 +16,8 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -31,6 +32,7 @@ _MOST_PASSES = 32
 # Deferred work runs after this long all the same, since the busy workers may be waiting for it.
 STALL_SECONDS = 0.25
 RETRY_SECONDS = 1.0
+_MOST_SPARES = 32  # Each may go on to the same wait, and there may be thousands of those.
 _PAUSE_EVERY_SECONDS = 0.0005
 
 
@@ -147,6 +149,16 @@ class ReadyQueue:
             return True
         finally:
             locked(self._count_awake, 1)
+
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """For a wait that ends even with no spare thread. Enter and leave it under the lock."""
+        change = -1 if self._aside < _MOST_SPARES else 0
+        self._count_awake(change)
+        try:
+            yield
+        finally:
+            self._count_awake(-change)
 
     def _count_awake(self, change: int) -> None:
         self._awake += change

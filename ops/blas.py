@@ -23,11 +23,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from ndflow.engine._monitor import is_inside, lock
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._workers import Worker
+from ndflow.engine._workers import Worker, this_thread
 from ndflow.ops.loading import importing
 
 Result = TypeVar("Result")
@@ -111,7 +112,7 @@ def _release(holder: Hashable) -> None:
 def _take_turn() -> None:
     _line.append(ticket := object())
     _announce()
-    _changed.wait_for(lambda: _line[0] is ticket)
+    _wait_until(lambda: _line[0] is ticket)
 
 
 def _end_turn() -> None:
@@ -128,8 +129,17 @@ def _wait_for_holders() -> None:
     for holder in _holders - _patience.keys():
         if isinstance(holder, Worker):
             _patience[holder] = _Patience(holder)
-    while not all(holder in _patience and _patience[holder].is_spent() for holder in _holders):
-        _changed.wait(_POLL_SECONDS)
+    _wait_until(
+        lambda: all(x in _patience and _patience[x].is_spent() for x in _holders), _POLL_SECONDS
+    )
+
+
+def _wait_until(condition: Callable[[], bool], poll: float | None = None) -> None:
+    """Meanwhile a spare thread takes this worker's place, for the work that needs no BLAS."""
+    if not condition():
+        with this_thread.queue.standing_aside() if this_thread.queue else nullcontext():
+            while not condition():
+                _changed.wait(poll)
 
 
 @functools.lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ from ndflow.engine._parallel import run_pieces
 from ndflow.ops import blas
 from ndflow.storage.pool import Buffer
 
-# In multiplications. BLAS uses no threads of its own for a product this small.
+# In real multiplications. BLAS uses no threads of its own for a product this small.
 _UNTHREADED = 8192
 _LEAST_PIECE = 1 << 23
 _PER_ELEMENT = 8  # What it costs to move one, which is all that counts in a thin product.
@@ -35,7 +35,8 @@ class _Product(NamedTuple):
 
 
 def multiply(left: Buffer, right: Buffer, *, out: Buffer) -> None:
-    if out.size * left.shape[-1] <= _UNTHREADED:
+    each = 4 if out.dtype.kind == "c" else 1
+    if each * out.size * left.shape[-1] <= _UNTHREADED:
         np.matmul(left, right, out=out)
     else:
         blas.run_shared(partial(_multiply_in_pieces, left, right, out))

@@ -28,8 +28,8 @@ def sort(source: Buffer, *, out: Buffer, axis: int, **options: Any) -> None:
     source, out = source.swapaxes(axis, -1), out.swapaxes(axis, -1)
     pieces = _whole_lines(out, count)
     run_pieces(np.copyto, zip(pieces, _whole_lines(source, count), strict=True), count)
-    # Equal integers cannot be told apart, so for them any sort is stable.
-    may_swap = out.dtype.kind in "iu" or not (options["stable"] or _is_stable(options["kind"]))
+    # A cut would reorder equal elements, and break up the runs that make a stable sort quick.
+    may_swap = not (options["stable"] or _is_stable(options["kind"]))
     # A cut takes a few more passes than a sort's own first step, so it pays only for another core.
     enough = min(count, settings.cores) if may_swap else 0
     while len(pieces) < enough and pieces[0].shape[-1] >= 2 * _LEAST_PART_OF_LINE:

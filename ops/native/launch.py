@@ -15,7 +15,7 @@ from ndflow.ops.families.creation import EXTENT
 from ndflow.ops.families.elementwise import ASTYPE, COPY, FULL
 from ndflow.ops.families.indexing import ASSIGN
 from ndflow.ops.families.masks import BOOLEAN_MASK
-from ndflow.ops.families.reductions import ALL, ANY
+from ndflow.ops.families.reductions import ALL, ANY, ARGMAX, ARGMIN, MAX, MIN
 from ndflow.ops.graph import Graph, remembered
 from ndflow.ops.native import nests, overlap, reduction
 from ndflow.ops.native.functions import DTYPES, computes
@@ -30,6 +30,9 @@ from ndflow.storage.pool import Buffer, DType
 # Calls this large always run as native code, fused or alone, so that their bits do not depend on
 # where a run of calls happened to be cut.
 NATIVE_ELEMENTS = 1 << 16
+
+_SCANS = ANY, ALL, ARGMAX, ARGMIN, MAX, MIN
+_LONG_ROW = 256
 
 
 def as_elementwise(call: Call, output: DType) -> Call:
@@ -90,9 +93,9 @@ def run(graph: Graph, inputs: Sequence[Buffer], target: Buffer | None = None) ->
     terms = source if reduces else result
     if not _is_large(shapes[terms]):
         return None
-    is_scan = call.op in (ANY, ALL) and terms in buffers and buffers[terms].dtype == bool
-    if is_scan and math.prod(shapes[result]) == 1:
-        return None  # NumPy stops at the first element that decides, and has the same bits.
+    is_scan = call.op in _SCANS and terms in buffers and buffers[terms].itemsize == 1
+    if is_scan and (math.prod(shapes[result]) == 1 or shapes[terms][-1] >= _LONG_ROW):
+        return None  # On bytes NumPy is quicker, may stop early, and has the same bits.
     formula, arrays = _formula(graph, buffers, terms, shapes[terms])
     type = graph.types[result]
     pool = pool_of(type.device)

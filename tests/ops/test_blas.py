@@ -136,6 +136,29 @@ def test_a_factorisation_waits_for_a_function_but_not_for_those_behind_it(worker
     assert seen == [{1}, True]
 
 
+def test_other_work_goes_on_while_a_factorisation_waits(workers):
+    nd.configure(workers=2)
+    started, ends, matrix = threading.Event(), threading.Event(), nd.array(np.ones((200, 200)))
+    nd.push(lambda: (started.set(), ends.wait(DEADLINE)))
+    assert started.wait(DEADLINE)
+    factorisation = Factorisation()
+    until(lambda: blas._patience)
+    products = [matrix @ matrix for _ in range(3)]
+    until(lambda: len(blas._line) == 4)
+    assert nd.sort(matrix)[0, 0].item() == 1
+    assert not factorisation.started.is_set()
+    ends.set()
+    factorisation.finish()
+    assert [product[0, 0].item() for product in products] == [200] * 3
+
+
+def test_a_small_complex_product_gets_one_thread(monkeypatch):
+    held, run_shared = [], blas.run_shared
+    monkeypatch.setattr(blas, "run_shared", lambda work: held.append(1) or run_shared(work))
+    assert (nd.ones(90, "c8") @ nd.ones((90, 90), "c8"))[0].item() == 90
+    assert held
+
+
 def test_a_function_may_wait_for_a_factorisation(workers, any_engine):
     seen = []
     nd.push(lambda: (Factorisation().finish(), seen.append(counts())))
