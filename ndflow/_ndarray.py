@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import operator
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 
-from ndflow import _indexing
+from ndflow import _indexing, _protocols
 from ndflow._convert import (
     ArrayLike,
     DTypeLike,
-    Handle,
     ShapeLike,
     convert,
     optional_dtype,
@@ -26,16 +25,20 @@ from ndflow._convert import (
 )
 from ndflow._leaves import Differentiable
 from ndflow.ops import dispatch
+from ndflow.ops.capture import memory_of
 from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import ordering, reductions, views
 from ndflow.ops.families.elementwise import UFUNCS
-from ndflow.ops.families.products import MATMUL
+from ndflow.ops.families.indexing import SCATTER_ADD
+from ndflow.ops.gradients import nd
 from ndflow.ops.registry import ElementwiseOp, Op, ViewOp, WriteOp
 from ndflow.ops.shapes import Axes
 from ndflow.ops.sparse.kernels import TOSTYPE
 from ndflow.ops.values import IMMUTABLE, Kind
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
+
+_API_VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12"
 
 
 class NDArray(Differentiable):
@@ -54,6 +57,14 @@ class NDArray(Differentiable):
     @property
     def dtype(self) -> DType:
         return self._value.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return known_dtype(self).itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     @property
     def device(self) -> Device:
@@ -79,6 +90,21 @@ class NDArray(Differentiable):
     def __setitem__(self, index: Any, value: ArrayLike) -> None:
         _indexing.write(self._value, index, value)
 
+    def fill(self, value: ArrayLike) -> None:
+        self[...] = value
+
+    def _add_at(self, indices: Any, b: ArrayLike, /) -> None:
+        """Like `a[indices] += b`, but an index that is repeated adds each time."""
+        if not isinstance(self, NDArray):
+            raise TypeError(
+                f"add.at: the target must be an ndflow array, got {type(self).__name__}"
+            )
+        key, arrays = _indexing._parse(indices, self.device)
+        addend = dispatch.as_dtype("add.at", to_operands([self, b])[1], self.dtype, self.device)
+        # Which elements were written must still be known afterwards.
+        arrays = [dispatch.copy(a) if memory_of(a) is memory_of(self._value) else a for a in arrays]
+        dispatch.write(SCATTER_ADD, self._value, [addend, *arrays], {"key": key})
+
     def __iter__(self) -> Iterator[NDArray]:
         return map(self.__getitem__, range(len(self)))
 
@@ -93,8 +119,10 @@ class NDArray(Differentiable):
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> NDArray:
         return self._converted(check_dtype(dtype), None, copy=copy)
 
-    def to_device(self, device: Device) -> NDArray:
+    def to_device(self, device: Device, *, stream: None = None) -> NDArray:
         """Return a copy on `device`, or this array if it is there already."""
+        if stream is not None:
+            raise ValueError("to_device: ndflow chooses the stream itself; leave stream as None")
         return self._converted(None, choose_device(device), copy=False)
 
     def tostype(self, stype: str) -> NDArray:
@@ -245,23 +273,87 @@ class NDArray(Differentiable):
         source, axis = (self.reshape(-1), axis or -1) if flat else (self, axis)
         return compute(ordering.ARGSORT, [source], axis=axis, kind=kind, stable=stable)
 
+    # Functions of the namespace, which is built on this class.
+
+    @property
+    def real(self) -> NDArray:
+        return cast(NDArray, nd.real(self))
+
+    @property
+    def imag(self) -> NDArray:
+        return cast(NDArray, nd.imag(self))
+
+    def conj(self) -> NDArray:
+        is_real = self.dtype is not None and self.dtype.kind != "c"
+        return self if is_real else apply_elementwise(UFUNCS[np.conjugate], [self])
+
+    conjugate = conj
+
+    def clip(
+        self, min: ArrayLike = None, max: ArrayLike = None, out: NDArray | None = None
+    ) -> NDArray:
+        return cast(NDArray, nd.clip(self, min, max, out))
+
+    def round(self, decimals: int = 0, out: NDArray | None = None) -> NDArray:
+        return cast(NDArray, nd.round(self, decimals, out))
+
+    def dot(self, b: ArrayLike) -> NDArray:
+        return cast(NDArray, nd.dot(self, b))
+
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike = None) -> NDArray:
+        return cast(NDArray, nd.cumprod(self, axis, dtype))
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> NDArray:
+        return cast(NDArray, nd.diagonal(self, offset, axis1, axis2))
+
+    def trace(
+        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None
+    ) -> NDArray:
+        return cast(NDArray, nd.trace(self, offset, axis1, axis2, dtype))
+
+    def nonzero(self) -> tuple[NDArray, ...]:
+        return tuple(nd.nonzero(self))
+
+    def repeat(self, repeats: ArrayLike, axis: int | None = None) -> NDArray:
+        return cast(NDArray, nd.repeat(self, repeats, axis))
+
+    def searchsorted(self, v: ArrayLike, side: str = "left", sorter: ArrayLike = None) -> NDArray:
+        return cast(NDArray, nd.searchsorted(self, v, side, sorter))
+
+    def take(
+        self, indices: ArrayLike, axis: int | None = None, out: NDArray | None = None
+    ) -> NDArray:
+        return cast(NDArray, nd.take(self, indices, axis, out))
+
+    # Protocols.
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        """Return `ndflow`, which follows the Array API standard."""
+        if api_version not in (None, *_API_VERSIONS):
+            raise ValueError(f"ndflow has the Array API's {_API_VERSIONS}, not {api_version!r}")
+        return sys.modules["ndflow"]
+
+    def __array_function__(
+        self, function: Any, types: Collection[type], arguments: Any, named: Any
+    ) -> Any:
+        """Keep `np.concatenate([x, y])` asynchronous. What ndflow lacks, NumPy does on copies."""
+        if not all(issubclass(kind, NDArray | np.ndarray) for kind in types):
+            return NotImplemented
+        return _protocols.call(function, arguments, named)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
-        """Keep `np.exp(x)` and `host + x` asynchronous. What ndflow lacks, NumPy does on copies."""
-        outs = named.get("out", ())
-        ours = [isinstance(out, Handle) for out in outs]
-        supported = method == "__call__" and (ufunc in UFUNCS or ufunc is np.matmul)
-        if supported and named.keys() <= {"out"} and False not in ours:
-            out = outs[0] if outs else None
-            if ufunc is np.matmul:
-                return compute(MATMUL, inputs, out)
-            return apply_elementwise(UFUNCS[ufunc], inputs, out)
-        if True in ours or (method == "at" and isinstance(inputs[0], Handle)):
-            return NotImplemented  # NumPy would write to a copy.
-        if not outs:  # With an output on the host, the wait is plainly wanted.
-            message = f"ndflow has no such form of {ufunc.__name__}, so NumPy waited for the array"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        named = {name: _on_host(item) for name, item in named.items()}
-        return getattr(ufunc, method)(*map(_on_host, inputs), **named)
+        """Likewise for `np.exp(x)` and `host + x`."""
+        if method == "__call__":
+            out = named.get("out", (None,))[0]
+            if ufunc in UFUNCS and named.keys() <= {"out"} and isinstance(out, NDArray | None):
+                return apply_elementwise(UFUNCS[ufunc], inputs, out)
+            return _protocols.call(
+                ufunc, inputs, named | ({"out": out} if out is not None and ufunc.nout == 1 else {})
+            )
+        if method == "at" and ufunc is np.add and isinstance(inputs[0], NDArray):
+            return NDArray._add_at(*inputs)
+        written, name = inputs[:1] if method == "at" else (), f"{ufunc.__name__}.{method}"
+        return _protocols.call_on_copies(getattr(ufunc, method), name, inputs, named, written)
 
 
 wrap = NDArray._wrap
@@ -291,5 +383,23 @@ def apply_elementwise(
     return out
 
 
-def _on_host(item: Any) -> Any:
-    return np.asarray(item) if isinstance(item, NDArray) else item
+def to_array(item: ArrayLike) -> NDArray:
+    return item if isinstance(item, NDArray) else wrap(to_values([item])[0])
+
+
+def to_arrays(*items: ArrayLike) -> list[NDArray]:
+    """Host data goes to the device of the arrays among `items`."""
+    pairs = zip(items, to_values(items), strict=True)
+    return [item if isinstance(item, NDArray) else wrap(value) for item, value in pairs]
+
+
+def known_dtype(array: NDArray) -> DType:
+    if array.dtype is None:
+        raise TypeError("this function needs the dtype of its input; give nd.symbol a dtype")
+    return array.dtype
+
+
+def read_only(array: NDArray) -> NDArray:
+    """Guard a copy that in NumPy would be a view, so that no write to it is silently lost."""
+    value = array._value
+    return array if value.kind in IMMUTABLE else wrap(value.with_kind(Kind.READ_ONLY))

@@ -1,4 +1,4 @@
-"""The public names for graphs and functions. They are slow to import, so they load at first use.
+"""The public names that are slow to import, and so load at first use.
 
 Invariant: `_importing` is held meanwhile, so a forked child never finds a module half imported.
 """
@@ -20,24 +20,45 @@ _MODULES = {
     **dict.fromkeys(["grad", "value_and_grad"], "ndflow._grad"),
     **dict.fromkeys(["Graph", "symbol"], "ndflow._graph"),
 }
+_SUBMODULES = "fft", "linalg", "random"
+# The modules of `_functions` that have, in their `__all__`, all the other names.
+_FAMILIES = (
+    "arranging",
+    "contractions",
+    "datatypes",
+    "matrices",
+    "missing",
+    "numerics",
+    "searching",
+    "statistics",
+)
 _CONTROL_GRADIENTS = "ndflow.ops.autograd.branches", "ndflow.ops.autograd.loops"
 
 _importing = threading.RLock()
 
 
 def load(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in sys.modules["ndflow"].__all__:
         raise AttributeError(f"module 'ndflow' has no attribute {name!r}")
     with _importing:
+        found = _import(name)
+    setattr(sys.modules["ndflow"], name, found)
+    return found
+
+
+def _import(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"ndflow.{name}")
+    if name in _MODULES:
         for module in *_MODULES.values(), *_CONTROL_GRADIENTS:
             importlib.import_module(module)
-    function = getattr(sys.modules[_MODULES[name]], name)
-    setattr(sys.modules["ndflow"], name, function)
-    return function
+        return getattr(sys.modules[_MODULES[name]], name)
+    families = [importlib.import_module(f"ndflow._functions.{family}") for family in _FAMILIES]
+    return next(getattr(family, name) for family in families if name in family.__all__)
 
 
 def list_names() -> list[str]:
-    return sorted({*vars(sys.modules["ndflow"]), *_MODULES})
+    return sorted({*vars(sys.modules["ndflow"]), *sys.modules["ndflow"].__all__})
 
 
 if hasattr(os, "register_at_fork"):

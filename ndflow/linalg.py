@@ -5,22 +5,86 @@ A `LinAlgError` that depends on values, as for a singular matrix, is raised when
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, overload
+import operator
+from typing import Any, Literal, NamedTuple, overload
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
-from ndflow._convert import ArrayLike, to_values
-from ndflow._ndarray import NDArray, compute, wrap
+from ndflow._convert import ArrayLike, DTypeLike, to_values
+from ndflow._functions import contractions, matrices
+from ndflow._functions.contractions import cross, tensordot, vecdot
+from ndflow._functions.creation import eye
+from ndflow._functions.datatypes import inexact, promoted
+from ndflow._functions.elementwise import where
+from ndflow._functions.extents import extents, larger, length
+from ndflow._functions.matrices import matrix_transpose
+from ndflow._functions.norms import matrix_norm, norm, vector_norm
+from ndflow._functions.reductions import matmul
+from ndflow._functions.selection import boolean_mask
+from ndflow._functions.shaping import broadcast_to
+from ndflow._ndarray import NDArray, compute, to_array, to_arrays, wrap
 from ndflow.ops import dispatch
+from ndflow.ops.families import factorisations
 from ndflow.ops.families.linalg import SOLVE, SVD, SVDVALS
+from ndflow.ops.registry import Op
+from ndflow.ops.shapes import differ
 
-__all__ = ["LinAlgError", "solve", "svd"]
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+
+class EigResult(NamedTuple):
+    eigenvalues: NDArray
+    eigenvectors: NDArray
+
+
+class QRResult(NamedTuple):
+    Q: NDArray
+    R: NDArray
+
+
+class SlogdetResult(NamedTuple):
+    sign: NDArray
+    logabsdet: NDArray
 
 
 class SVDResult(NamedTuple):
     U: NDArray
     S: NDArray
     Vh: NDArray
+
+
+def _factor(op: Op, a: ArrayLike, **attributes: Any) -> list[NDArray]:
+    return list(map(wrap, dispatch.apply(op, to_values([a]), attributes)))
 
 
 def solve(a: ArrayLike, b: ArrayLike) -> NDArray:
@@ -49,5 +113,169 @@ def svd(
     """
     if not compute_uv:
         return compute(SVDVALS, [a], hermitian=bool(hermitian))
-    attributes = {"full_matrices": bool(full_matrices), "hermitian": bool(hermitian)}
-    return SVDResult(*map(wrap, dispatch.apply(SVD, to_values([a]), attributes)))
+    return SVDResult(*_factor(SVD, a, full_matrices=bool(full_matrices), hermitian=bool(hermitian)))
+
+
+def svdvals(x: ArrayLike, /) -> NDArray:
+    """Return the singular values, the greatest first."""
+    return svd(x, compute_uv=False)
+
+
+def inv(a: ArrayLike) -> NDArray:
+    """Return the inverse."""
+    return compute(factorisations.INV, [a])
+
+
+def det(a: ArrayLike) -> NDArray:
+    """Return the determinant."""
+    return compute(factorisations.DET, [a])
+
+
+def slogdet(a: ArrayLike) -> SlogdetResult:
+    """Return the sign of the determinant, and the logarithm of its absolute value."""
+    sign, logarithm = _factor(factorisations.SLOGDET, a)
+    return SlogdetResult(sign, logarithm[()] if logarithm.known_shape == () else logarithm)
+
+
+def cholesky(a: ArrayLike, /, *, upper: bool = False) -> NDArray:
+    """Return the lower triangular L for which `L @ L.conj().mT` is `a`, or else that transpose."""
+    if upper:
+        return cholesky(to_array(a).mT).mT
+    return compute(factorisations.CHOLESKY, [a])
+
+
+@overload
+def qr(a: ArrayLike, mode: Literal["reduced", "complete"] = ...) -> QRResult: ...
+@overload
+def qr(a: ArrayLike, mode: Literal["r"]) -> NDArray: ...
+def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | NDArray:
+    """Return the orthonormal Q and the upper triangular R whose product is `a`, or only R."""
+    if mode not in ("reduced", "complete", "r"):
+        raise NotImplementedError(f"qr: mode must be 'reduced', 'complete' or 'r', got {mode!r}")
+    if mode == "r":
+        return qr(a).R
+    return QRResult(*_factor(factorisations.QR, a, mode=mode))
+
+
+def _as_lower(a: ArrayLike, triangle: str) -> NDArray:
+    if triangle.upper() not in ("L", "U"):
+        raise ValueError(f"UPLO must be 'L' or 'U', got {triangle!r}")
+    return to_array(a) if triangle.upper() == "L" else to_array(a).mT.conj()
+
+
+def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
+    """Return the rising eigenvalues and the eigenvectors, from one triangle of a Hermitian `a`."""
+    return EigResult(*_factor(factorisations.EIGH, _as_lower(a, UPLO)))
+
+
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> NDArray:
+    """Return only the eigenvalues of `eigh`."""
+    return compute(factorisations.EIGVALSH, [_as_lower(a, UPLO)])
+
+
+def eig(a: ArrayLike) -> EigResult:
+    """Return the eigenvalues and the right eigenvectors. They are always complex."""
+    return EigResult(*_factor(factorisations.EIG, a))
+
+
+def eigvals(a: ArrayLike) -> NDArray:
+    """Return the eigenvalues. They are always complex."""
+    return compute(factorisations.EIGVALS, [a])
+
+
+def _significant(values: NDArray, a: NDArray, rtol: ArrayLike) -> NDArray:
+    """Tell which singular values exceed `rtol` times the greatest. None is the rounding error."""
+    if rtol is None:
+        rtol = larger(*extents(a, (-2, -1))) * float(np.finfo(values.dtype).eps)
+    return values > values[..., :1] * to_arrays(values, rtol)[1][..., None]
+
+
+def _reciprocals(values: NDArray, kept: NDArray) -> NDArray:
+    return where(kept, 1 / where(kept, values, 1), 0)
+
+
+def matrix_rank(
+    A: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None
+) -> NDArray:
+    """Count the singular values above `tol`, or above `rtol` times the greatest."""
+    if tol is not None and rtol is not None:
+        raise ValueError("matrix_rank: give tol or rtol, not both")
+    if (array := to_array(A)).ndim < 2:
+        return array.any().astype(np.intp)
+    values = svd(array, compute_uv=False, hermitian=hermitian)
+    if tol is None:
+        return _significant(values, array, rtol).sum(-1)
+    return (values > to_arrays(values, tol)[1][..., None]).sum(-1)
+
+
+_NOT_GIVEN: Any = object()
+
+
+def pinv(
+    a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = _NOT_GIVEN
+) -> NDArray:
+    """Return the pseudo-inverse, dropping singular values up to `rcond` times the greatest.
+
+    That is 1e-15 by default. `rtol` is the standard's name; None there is the rounding error.
+    """
+    if rtol is _NOT_GIVEN:
+        rtol = 1e-15 if rcond is None else rcond
+    elif rcond is not None:
+        raise ValueError("pinv: give rcond or rtol, not both")
+    u, s, vh = svd(array := to_array(a), full_matrices=False, hermitian=hermitian)
+    return vh.mT.conj() @ (_reciprocals(s, _significant(s, array, rtol))[..., None] * u.mT.conj())
+
+
+def lstsq(
+    a: ArrayLike, b: ArrayLike, rcond: float | None = None
+) -> tuple[NDArray, NDArray, NDArray, NDArray]:
+    """Return the shortest x that brings `a @ x` nearest `b`, the squared residuals, and the rank
+    and singular values of `a`. The residuals are empty unless `a` is tall and of full rank."""
+    matrix, targets = promoted(*map(inexact, to_arrays(a, b)))
+    if matrix.ndim != 2 or targets.ndim not in (1, 2):
+        shapes = f"{matrix.known_shape} and {targets.known_shape}"
+        raise LinAlgError(f"lstsq: need a matrix, and a vector or a matrix, got shapes {shapes}")
+    u, s, vh = svd(matrix, full_matrices=False)
+    if isinstance(rcond, int | float) and rcond < 0:
+        rcond = float(np.finfo(s.dtype).eps)
+    kept, columns = (
+        _significant(s, matrix, rcond),
+        targets[:, None] if targets.ndim == 1 else targets,
+    )
+    x = vh.mT.conj() @ (_reciprocals(s, kept)[:, None] * (u.mT.conj() @ columns))
+    rank, squares = kept.sum(dtype=np.int32), (abs(columns - matrix @ x) ** 2).sum(0)
+    is_determined = (rank == length(matrix, 1)) & (length(matrix, 0) > length(matrix, 1))
+    residuals = boolean_mask(squares, broadcast_to(is_determined, extents(squares)))
+    return x[:, 0] if targets.ndim == 1 else x, residuals, rank, s
+
+
+def matrix_power(a: ArrayLike, n: int) -> NDArray:
+    """Multiply a square matrix by itself `n` times, or for a negative `n` its inverse."""
+    array, n = to_array(a), operator.index(n)
+    if array.ndim < 2 or differ(*(array.known_shape or ())[-2:]):
+        raise LinAlgError(f"matrix_power: the matrices must be square, got {array.known_shape}")
+    if n == 0:
+        ones = eye(length(array, -1), dtype=array.dtype, device=array.device)
+        return broadcast_to(ones, extents(array)).copy()
+    result = base = inv(array) if n < 0 else array.copy()
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> NDArray:
+    """Return a diagonal of the last two axes, as a read-only copy."""
+    return matrices.diagonal(x, offset, -2, -1)
+
+
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike = None) -> NDArray:
+    """Return the sum along a diagonal of the last two axes."""
+    return matrices.trace(x, offset, -2, -1, dtype)
+
+
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
+    """Return the outer product of two vectors."""
+    a, b = to_arrays(x1, x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"outer: need two vectors, got shapes {a.known_shape}, {b.known_shape}")
+    return contractions.outer(a, b)

@@ -4,6 +4,20 @@ After `seed`, the same calls in the same order give the same values, whatever th
 workers. Inside a loop, a call draws anew at each step.
 """
 
+from ndflow._functions.distributions import (
+    Generator,
+    beta,
+    binomial,
+    chisquare,
+    choice,
+    default_rng,
+    exponential,
+    gamma,
+    lognormal,
+    multivariate_normal,
+    poisson,
+    shuffle,
+)
 from ndflow._functions.random import (
     normal,
     permutation,
@@ -17,13 +31,25 @@ from ndflow._functions.random import (
 )
 
 __all__ = [
+    "Generator",
+    "beta",
+    "binomial",
+    "chisquare",
+    "choice",
+    "default_rng",
+    "exponential",
+    "gamma",
+    "lognormal",
+    "multivariate_normal",
     "normal",
     "permutation",
+    "poisson",
     "rand",
     "randint",
     "randn",
     "random",
     "seed",
+    "shuffle",
     "standard_normal",
     "uniform",
 ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 # An `NDArray`. That class is built on this package, which so cannot name it.
 Array: TypeAlias = Any
@@ -56,6 +56,18 @@ class Gradient(NamedTuple):
 
 # For an op whose results do not change with small changes to its inputs.
 CONSTANT = Gradient(lambda pull: [None] * len(pull.wanted), lambda *counts: ())
+
+
+def refusal(reason: str) -> Gradient:
+    """Make the rule of an op through which no gradient can pass."""
+
+    def refuse(pull: Pull) -> NoReturn:
+        raise NotImplementedError(reason)
+
+    return Gradient(refuse, lambda *counts: ())
+
+
+THROUGH_COMPLEX = refusal("gradients do not flow through complex numbers")
 
 
 _INPUTS = "a", "b", "c"

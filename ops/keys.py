@@ -14,7 +14,7 @@ import os
 import threading
 from _blake2 import blake2b  # It is `hashlib`'s, without the wait for OpenSSL to load.
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
@@ -68,10 +68,14 @@ _aside: ContextVar[Stream | None] = ContextVar("ndflow.aside", default=None)
 _forking = threading.local()
 
 
-@contextmanager
-def aside() -> Iterator[None]:
+def aside() -> AbstractContextManager[None]:
     """Give out keys that are only names, to be replaced, and leave the caller's stream as it is."""
-    token = _aside.set(Stream(0))
+    return drawing_from(Stream(0))
+
+
+@contextmanager
+def drawing_from(other: Stream) -> Iterator[None]:
+    token = _aside.set(other)
     try:
         yield
     finally:
@@ -80,8 +84,8 @@ def aside() -> Iterator[None]:
 
 def stream() -> Stream:
     """Return the caller's stream. A pushed function has only a branch until it needs one."""
-    if (names := _aside.get()) is not None:
-        return names
+    if (other := _aside.get()) is not None:
+        return other
     operation = current_operation.get()
     if operation is None:
         return _shared

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast, overload
 
 import numpy as np
 
@@ -21,6 +21,11 @@ class _Unary(Protocol):
 
 class _Binary(Protocol):
     def __call__(self, x1: ArrayLike, x2: ArrayLike, /, out: NDArray | None = None) -> NDArray: ...
+
+
+class _Add(_Binary, Protocol):
+    def at(self, a: NDArray, indices: Any, b: ArrayLike, /) -> None:
+        """Like `a[indices] += b`, but an index that is repeated adds each time."""
 
 
 def _name_after(ufunc: np.ufunc, function: Any) -> None:
@@ -51,14 +56,15 @@ def _binary(ufunc: np.ufunc) -> _Binary:
 
 
 abs = absolute = _unary(np.absolute)
-add = _binary(np.add)
-arccos = _unary(np.arccos)
-arccosh = _unary(np.arccosh)
-arcsin = _unary(np.arcsin)
-arcsinh = _unary(np.arcsinh)
-arctan = _unary(np.arctan)
-arctan2 = _binary(np.arctan2)
-arctanh = _unary(np.arctanh)
+add = cast(_Add, _binary(np.add))
+vars(add)["at"] = NDArray._add_at
+acos = arccos = _unary(np.arccos)
+acosh = arccosh = _unary(np.arccosh)
+asin = arcsin = _unary(np.arcsin)
+asinh = arcsinh = _unary(np.arcsinh)
+atan = arctan = _unary(np.arctan)
+atan2 = arctan2 = _binary(np.arctan2)
+atanh = arctanh = _unary(np.arctanh)
 bitwise_and = _binary(np.bitwise_and)
 bitwise_or = _binary(np.bitwise_or)
 bitwise_xor = _binary(np.bitwise_xor)
@@ -67,7 +73,7 @@ conj = conjugate = _unary(np.conjugate)
 copysign = _binary(np.copysign)
 cos = _unary(np.cos)
 cosh = _unary(np.cosh)
-divide = _binary(np.divide)
+true_divide = divide = _binary(np.divide)
 equal = _binary(np.equal)
 exp = _unary(np.exp)
 exp2 = _unary(np.exp2)
@@ -77,11 +83,11 @@ floor_divide = _binary(np.floor_divide)
 greater = _binary(np.greater)
 greater_equal = _binary(np.greater_equal)
 hypot = _binary(np.hypot)
-invert = _unary(np.invert)
+bitwise_invert = invert = _unary(np.invert)
 isfinite = _unary(np.isfinite)
 isinf = _unary(np.isinf)
 isnan = _unary(np.isnan)
-left_shift = _binary(np.left_shift)
+bitwise_left_shift = left_shift = _binary(np.left_shift)
 less = _binary(np.less)
 less_equal = _binary(np.less_equal)
 log = _unary(np.log)
@@ -102,7 +108,7 @@ positive = _unary(np.positive)
 pow = power = _binary(np.power)
 reciprocal = _unary(np.reciprocal)
 mod = remainder = _binary(np.remainder)
-right_shift = _binary(np.right_shift)
+bitwise_right_shift = right_shift = _binary(np.right_shift)
 rint = _unary(np.rint)
 sign = _unary(np.sign)
 signbit = _unary(np.signbit)
@@ -116,6 +122,10 @@ tanh = _unary(np.tanh)
 trunc = _unary(np.trunc)
 
 
+@overload
+def where(condition: ArrayLike, /) -> tuple[NDArray, ...]: ...
+@overload
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> NDArray: ...
 def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
     """Choose from `x` where `condition` holds, and else from `y`. With neither, it is `nonzero`."""
     if x is None and y is None:
@@ -145,3 +155,6 @@ def clip(
 def round(a: ArrayLike, decimals: int = 0, out: NDArray | None = None) -> NDArray:
     """Round to `decimals` places, with halves going to the even neighbour."""
     return compute(ROUND, [a], out, decimals=operator.index(decimals))
+
+
+around = round

@@ -19,10 +19,15 @@ from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 
 
-def seed(seed: int | None = None) -> None:
-    """Restart the stream of draws: from a non-negative integer, or unpredictably."""
+def check_seed(seed: int | None) -> int | None:
     if seed is not None and (seed := as_integer(seed, "the seed")) < 0:
         raise ValueError(f"the seed must be 0 or more, got {seed}")
+    return seed
+
+
+def seed(seed: int | None = None) -> None:
+    """Restart the stream of draws: from a non-negative integer, or unpredictably."""
+    seed = check_seed(seed)
     if dispatch.is_capturing():
         raise RuntimeError("seed would act once, at capture; call it before the loop or branch")
     keys.stream().restart(seed)
@@ -37,7 +42,7 @@ def uniform(
     device: Device | None = None,
 ) -> NDArray:
     """Draw evenly between `low` and `high`, as float64 or float32."""
-    return _draw(ops.UNIFORM, [low, high], size, _float_dtype("uniform", dtype), device)
+    return draw(ops.UNIFORM, [low, high], size, _float_dtype("uniform", dtype), device)
 
 
 def normal(
@@ -51,7 +56,7 @@ def normal(
     """Draw from a Gaussian with mean `loc` and standard deviation `scale`."""
     if isinstance(scale, int | float | np.number | np.ndarray):
         ops.check_scale(scale)
-    return _draw(ops.NORMAL, [loc, scale], size, _float_dtype("normal", dtype), device)
+    return draw(ops.NORMAL, [loc, scale], size, _float_dtype("normal", dtype), device)
 
 
 def randint(
@@ -73,7 +78,7 @@ def randint(
         )
         if not least <= low < high <= greatest + 1:
             raise ValueError(f"randint: need low < high, within {dtype}, got {low} and {high}")
-    return _draw(ops.RANDINT, [low, high], size, dtype, device)
+    return draw(ops.RANDINT, [low, high], size, dtype, device)
 
 
 def random(
@@ -105,10 +110,10 @@ def permutation(x: ArrayLike) -> NDArray:
     index = np.dtype(np.intp)
     source = x if isinstance(x, int | np.integer) else wrap(to_value(x))
     if not isinstance(source, NDArray) or source.known_shape == ():
-        return _draw(ops.PERMUTATION, [], source, index, device_of([source]))
+        return draw(ops.PERMUTATION, [], source, index, device_of([source]))
     length = (source.known_shape or (None,))[0]
     size = extent(source) if length is None else length
-    return take(source, _draw(ops.PERMUTATION, [], size, index, source.device), axis=0)
+    return take(source, draw(ops.PERMUTATION, [], size, index, source.device), axis=0)
 
 
 def _float_dtype(name: str, dtype: DTypeLike) -> DType:
@@ -118,7 +123,7 @@ def _float_dtype(name: str, dtype: DTypeLike) -> DType:
     return checked
 
 
-def _draw(
+def draw(
     op: Op, parameters: Sequence[ArrayLike], size: ShapeLike, dtype: DType, device: Device | None
 ) -> NDArray:
     device = choose_device(device or device_of(parameters))

@@ -46,6 +46,12 @@ def mean(
     return wrap(to_value(a)).mean(axis, dtype, out, keepdims)
 
 
+def _either(ddof: float, correction: float | None) -> float:
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction mean the same; give only one")
+    return ddof if correction is None else correction
+
+
 def var(
     a: ArrayLike,
     axis: Axes = None,
@@ -53,9 +59,11 @@ def var(
     out: NDArray | None = None,
     ddof: float = 0,
     keepdims: bool = False,
+    *,
+    correction: float | None = None,
 ) -> NDArray:
-    """Return the variance along axes, dividing by the count less `ddof`."""
-    return wrap(to_value(a)).var(axis, dtype, out, ddof, keepdims)
+    """Return the variance along axes, dividing by the count less `ddof`, or less `correction`."""
+    return wrap(to_value(a)).var(axis, dtype, out, _either(ddof, correction), keepdims)
 
 
 def std(
@@ -65,9 +73,11 @@ def std(
     out: NDArray | None = None,
     ddof: float = 0,
     keepdims: bool = False,
+    *,
+    correction: float | None = None,
 ) -> NDArray:
     """Return the square root of `var`."""
-    return wrap(to_value(a)).std(axis, dtype, out, ddof, keepdims)
+    return wrap(to_value(a)).std(axis, dtype, out, _either(ddof, correction), keepdims)
 
 
 def max(
@@ -82,6 +92,9 @@ def min(
 ) -> NDArray:
     """Return the least element along axes."""
     return wrap(to_value(a)).min(axis, out, keepdims)
+
+
+amax, amin = max, min
 
 
 def any(

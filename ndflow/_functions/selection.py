@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ndflow._convert import ArrayLike, device_of, to_value
+from ndflow._functions.shaping import extent, flip
 from ndflow._indexing import index_array
 from ndflow._ndarray import NDArray, compute, wrap
 from ndflow.ops import dispatch
@@ -32,12 +33,15 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
     axis: int | None = None,
+    *,
+    equal_nan: bool = True,
 ) -> Any:
     """Return the sorted distinct elements, or a tuple of them and the extras asked for."""
     asked = map(bool, (return_index, return_inverse, return_counts))
     extras = dict(zip(("index", "inverse", "counts"), asked, strict=True))
     op = masks.unique_op(sum(extras.values()))
-    results = tuple(map(wrap, dispatch.apply(op, [to_value(ar)], {"axis": axis, **extras})))
+    attributes = {"axis": axis, **extras} | ({} if equal_nan else {"equal_nan": False})
+    results = tuple(map(wrap, dispatch.apply(op, [to_value(ar)], attributes)))
     return results if len(results) > 1 else results[0]
 
 
@@ -53,16 +57,34 @@ def take(
 
 
 def sort(
-    a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+    a: ArrayLike,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool | None = None,
 ) -> NDArray:
     """Return a sorted copy. With `axis=None` it is flattened first."""
     if axis is None:
         a, axis = wrap(to_value(a)).reshape(-1), 0
+    if descending:
+        return flip(sort(flip(a, axis), axis, kind, stable=stable), axis).copy()
     return compute(SORT, [a], axis=axis, kind=kind, stable=stable)
 
 
 def argsort(
-    a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+    a: ArrayLike,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool | None = None,
 ) -> NDArray:
-    """Return the indices that would sort `a`."""
-    return wrap(to_value(a)).argsort(axis, kind, stable=stable)
+    """Return the indices that would sort `a`. By default, equal elements keep their order."""
+    array = wrap(to_value(a))
+    stable = True if stable is None and kind is None else stable  # as the standard demands
+    if not descending:
+        return array.argsort(axis, kind, stable=stable)
+    backward = flip(array, axis if array.ndim else None).argsort(axis, kind, stable=stable)
+    along = -1 if axis is None else axis
+    return extent(backward, along) - 1 - flip(backward, along)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ndflow._convert import ArrayLike, DTypeLike, ShapeLike, to_axes, to_shape, to_value, to_values
-from ndflow._ndarray import NDArray, compute, view, wrap
+from ndflow._ndarray import NDArray, compute, to_array, view, wrap
 from ndflow.ops import dispatch
+from ndflow.ops.capture import memory_of
+from ndflow.ops.dtypes import check_dtype
 from ndflow.ops.families import views
 from ndflow.ops.families.ordering import CONCAT, STACK
 from ndflow.ops.shapes import Axes
+from ndflow.storage.device import Device, choose_device
 
 
 def extent(x: ArrayLike, axis: int = 0) -> NDArray:
@@ -17,9 +20,11 @@ def extent(x: ArrayLike, axis: int = 0) -> NDArray:
     return wrap(dispatch.extent(to_value(x), axis))
 
 
-def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True) -> NDArray:
-    """Convert to `dtype`."""
-    return (x if isinstance(x, NDArray) else wrap(to_value(x))).astype(dtype, copy=copy)
+def astype(
+    x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Device | None = None
+) -> NDArray:
+    """Convert to `dtype`, and move to `device` if that is given."""
+    return to_array(x)._converted(check_dtype(dtype), device and choose_device(device), copy=copy)
 
 
 def copy(a: ArrayLike) -> NDArray:
@@ -27,9 +32,16 @@ def copy(a: ArrayLike) -> NDArray:
     return wrap(dispatch.copy(to_value(a)))
 
 
-def reshape(a: ArrayLike, /, shape: ShapeLike) -> NDArray:
-    """Return the same elements in another shape. One extent may be -1."""
-    return view(views.RESHAPE, a, shape=to_shape(shape))
+def reshape(a: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> NDArray:
+    """Return the same elements in another shape. One extent may be -1.
+
+    It is a view if it can be. `copy=True` always copies, and `copy=False` raises if it must.
+    """
+    source = to_array(a)
+    result = (source.copy() if copy else source).reshape(shape)
+    if copy is False and memory_of(result._value) is not memory_of(source._value):
+        raise ValueError("reshape: unable to avoid a copy; drop copy=False")
+    return result
 
 
 def ravel(a: ArrayLike) -> NDArray:
@@ -55,7 +67,7 @@ def moveaxis(a: ArrayLike, source: Axes, destination: Axes) -> NDArray:
     return view(views.MOVEAXIS, a, source=to_axes(source), destination=to_axes(destination))
 
 
-def expand_dims(a: ArrayLike, axis: int | tuple[int, ...]) -> NDArray:
+def expand_dims(a: ArrayLike, axis: int | tuple[int, ...] = 0) -> NDArray:
     """Insert axes of extent 1."""
     return view(views.EXPAND_DIMS, a, axis=to_axes(axis))
 

@@ -28,7 +28,7 @@ _LARGE = 1 << 24
 Cost = Callable[..., float]
 
 
-def _define(
+def define(
     name: str, function: Callable[..., Any], cost: Cost, shapes: Rule, dtypes: Rule, **rest: Any
 ) -> Op:
     def kernel(*buffers: Buffer, **attributes: Any) -> Any:
@@ -44,18 +44,18 @@ def _define(
     return Op(name, kernel, shapes, dtypes, work=work, **rest)
 
 
-def _computed_in(*dtypes: DType, **attributes: Any) -> DType:
+def computed_in(*dtypes: DType, **attributes: Any) -> DType:
     for dtype in dtypes:
         if dtype.char in "egG":
             raise TypeError(f"{dtype} is unsupported in linalg; convert the array with astype")
     return np.result_type(*(x if x.kind in "fc" else np.float64 for x in dtypes))
 
 
-def _real_part(dtype: DType, **attributes: Any) -> DType:
-    return np.finfo(_computed_in(dtype)).dtype
+def real_part(dtype: DType, **attributes: Any) -> DType:
+    return np.finfo(computed_in(dtype)).dtype
 
 
-def _matrices(shape: Extents, *, square: bool) -> tuple[Extents, int | None, int | None]:
+def matrices(shape: Extents, *, square: bool) -> tuple[Extents, int | None, int | None]:
     """Return the shape of the stack, and the numbers of rows and of columns."""
     if len(shape) < 2:
         raise LinAlgError(f"got shape {shape}; the array must be at least two-dimensional")
@@ -71,7 +71,7 @@ def _matrices(shape: Extents, *, square: bool) -> tuple[Extents, int | None, int
 
 
 def _solve_shape(a: Extents, b: Extents) -> Extents:
-    stack, size, _ = _matrices(a, square=True)
+    stack, size, _ = matrices(a, square=True)
     if not b or differ(size, rows := b[-2:][0]):
         raise ValueError(
             f"shapes {a} and {b} are not aligned; the second needs as many rows as the first, "
@@ -109,12 +109,12 @@ def _systems() -> list[Sample]:
     return [sample(a + 5 * np.eye(a.shape[-1]), b) for (a, b), _ in samples]  # far from singular
 
 
-SOLVE = _define(
+SOLVE = define(
     "solve",
     np.linalg.solve,
     _solve_cost,
     shape_rule(_solve_shape),
-    dtype_rule(_computed_in),
+    dtype_rule(computed_in),
     gradient=Gradient(_solve_gradient, lambda position, *counts: [0] if position else [0, 2]),
     samples=_systems,
 )
@@ -124,7 +124,7 @@ SOLVE = _define(
 
 
 def _values_shape(a: Extents, *, hermitian: bool) -> Extents:
-    stack, rows, columns = _matrices(a, square=hermitian)
+    stack, rows, columns = matrices(a, square=hermitian)
     return (*stack, None if rows is None or columns is None else min(rows, columns))
 
 
@@ -134,7 +134,7 @@ def _svd_shapes(
     (a,) = inputs
     if a is None:
         return inputs, outputs
-    stack, rows, columns = _matrices(a, square=hermitian)
+    stack, rows, columns = matrices(a, square=hermitian)
     values = _values_shape(a, hermitian=hermitian)
     left, right = (rows, columns) if full_matrices else (values[-1], values[-1])
     return inputs, [(*stack, rows, left), values, (*stack, right, columns)]
@@ -142,7 +142,7 @@ def _svd_shapes(
 
 def _svd_dtypes(inputs: Known, outputs: Known, **attributes: Any) -> tuple[Known, Known]:
     (a,) = inputs
-    return inputs, outputs if a is None else [_computed_in(a), _real_part(a), _computed_in(a)]
+    return inputs, outputs if a is None else [computed_in(a), real_part(a), computed_in(a)]
 
 
 def _svd_cost(a: FixedShape, *, full_matrices: bool = False, hermitian: bool = False) -> float:
@@ -150,7 +150,7 @@ def _svd_cost(a: FixedShape, *, full_matrices: bool = False, hermitian: bool = F
     return 4 * shorter * longer * (longer if full_matrices else shorter)
 
 
-def _as_read(gradient: Array, a: Array, hermitian: bool) -> Array:
+def as_read(gradient: Array, a: Array, hermitian: bool) -> Array:
     """If only the lower triangle was read, each of its elements also stood for its mirror image."""
     if hermitian:
         columns = nd.arange(extent_of(a, -1), device=a.device)
@@ -161,10 +161,10 @@ def _as_read(gradient: Array, a: Array, hermitian: bool) -> Array:
 
 def _values_gradient(g: Array, a: Array, hermitian: bool) -> Array:
     u, _, vh = nd.linalg.svd(a, full_matrices=False, hermitian=hermitian)
-    return _as_read((u * g[..., None, :]) @ vh, a, hermitian)
+    return as_read((u * g[..., None, :]) @ vh, a, hermitian)
 
 
-def _over(numerator: Array, denominator: Array) -> Array:
+def over(numerator: Array, denominator: Array) -> Array:
     """Divide, with 0/0 as 0: a vector that nothing used need not be unique."""
     return numerator / nd.where((numerator == 0) & (denominator == 0), 1, denominator)
 
@@ -180,12 +180,12 @@ def _svd_gradient(pull: Pull) -> list[Array]:
     turns = (left - left.mT) * across + down * (right - right.mT)
     is_diagonal = nd.eye(count, dtype=bool, device=s.device)
     gaps = nd.where(is_diagonal, 1, (across - down) * (across + down))
-    middle = nd.where(is_diagonal, ds[..., None], _over(turns, gaps))
+    middle = nd.where(is_diagonal, ds[..., None], over(turns, gaps))
     # The other two terms are what leaves the span of the vectors.
-    total = (u @ middle + _over(du - u @ left, across)) @ v.mT
-    total = total + u @ _over(dv - v @ right, across).mT
+    total = (u @ middle + over(du - u @ left, across)) @ v.mT
+    total = total + u @ over(dv - v @ right, across).mT
     total = nd.where(reaches_extras[..., None, None], np.nan, total)
-    return [_as_read(total, pull.like(0), pull.attributes["hermitian"])]
+    return [as_read(total, pull.like(0), pull.attributes["hermitian"])]
 
 
 def _decompositions(**attributes: Any) -> list[Sample]:
@@ -193,7 +193,7 @@ def _decompositions(**attributes: Any) -> list[Sample]:
     return [sample(shape, hermitian=hermitian, **attributes) for shape, hermitian in cases]
 
 
-SVD = _define(
+SVD = define(
     "svd",
     np.linalg.svd,
     _svd_cost,
@@ -206,12 +206,12 @@ SVD = _define(
         sample((2, 2), full_matrices=True, hermitian=False),
     ],
 )
-SVDVALS = _define(
+SVDVALS = define(
     "svdvals",
     partial(np.linalg.svd, compute_uv=False),
     _svd_cost,
     shape_rule(_values_shape),
-    dtype_rule(_real_part),
+    dtype_rule(real_part),
     gradient=partials(_values_gradient),
     samples=_decompositions,
 )

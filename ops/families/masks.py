@@ -10,7 +10,16 @@ import numpy as np
 from ndflow.ops.families.indexing import Mask, along
 from ndflow.ops.families.like import known_like
 from ndflow.ops.families.samples import sample
-from ndflow.ops.gradients import CONSTANT, Array, Scattered, nd, partials
+from ndflow.ops.gradients import (
+    CONSTANT,
+    Array,
+    Gradient,
+    Pull,
+    Scattered,
+    keeps_inputs,
+    nd,
+    partials,
+)
 from ndflow.ops.inference import Known, like_first
 from ndflow.ops.registry import MaskError, Op
 from ndflow.ops.shapes import Shape, check_axis, differ, replace_axis
@@ -80,12 +89,19 @@ def nonzero_op(rank: int) -> Op:
     )
 
 
-def _unique(source: Buffer, *, axis: int | None, index: bool, inverse: bool, counts: bool) -> Any:
-    return np.unique(source, index, inverse, counts, axis)  # type: ignore[call-overload]
+def _unique(source: Buffer, *, index: bool, inverse: bool, counts: bool, **others: Any) -> Any:
+    return np.unique(source, index, inverse, counts, **others)  # type: ignore[call-overload]
 
 
 def _unique_shapes(
-    inputs: Known, outputs: Known, *, axis: int | None, index: bool, inverse: bool, counts: bool
+    inputs: Known,
+    outputs: Known,
+    *,
+    axis: int | None,
+    index: bool,
+    inverse: bool,
+    counts: bool,
+    equal_nan: bool = True,
 ) -> tuple[Known, Known]:
     (source,) = inputs
     if axis is None and inverse and (shape := outputs[1 + index]) is not None:
@@ -108,11 +124,13 @@ def _unique_dtypes(inputs: Known, outputs: Known, /, **attributes: Any) -> tuple
     return inputs, values + [_INDEX] * (len(outputs) - 1)
 
 
-def _unique_gradient(g: Array, a: Array, axis: int | None) -> Array:
+def _unique_gradient(pull: Pull) -> list[Array]:
     """Equal elements share their value's gradient equally."""
-    _, inverse, counts = nd.unique(a, return_inverse=True, return_counts=True, axis=axis)
+    g, (a,), axis = pull.grads[0], pull.inputs, pull.attributes["axis"]
+    equal_nan = pull.attributes.get("equal_nan", True)
+    _, inverse, counts = nd.unique(a, False, True, True, axis, equal_nan=equal_nan)
     shares = (g.swapaxes(axis or 0, -1) / counts).swapaxes(axis or 0, -1)
-    return known_like(nd.take(shares, inverse, axis or 0), a)
+    return [known_like(nd.take(shares, inverse, axis or 0), a)]
 
 
 @functools.cache
@@ -123,7 +141,7 @@ def unique_op(extras: int) -> Op:
         _unique,
         _unique_shapes,
         _unique_dtypes,
-        gradient=partials(_unique_gradient),
+        gradient=Gradient(_unique_gradient, keeps_inputs),
         num_outputs=1 + extras,
         samples=lambda: [
             sample(shape, axis=axis, index=extras > 2, inverse=extras > 0, counts=extras > 1)

@@ -30,7 +30,7 @@ def _shape(
     return inputs, [extents]
 
 
-def _distribution(name: str, draw: Callable[..., None], gradient: Gradient, *parameters: Any) -> Op:
+def distribution(name: str, draw: Callable[..., None], gradient: Gradient, *parameters: Any) -> Op:
     """`parameters` are for the samples, and have at most the shape (2,)."""
 
     def kernel(
@@ -94,7 +94,7 @@ def _permutation(generator: np.random.Generator, out: Buffer) -> None:
 
 # The gradients are pathwise: the standard draw stays fixed. It is recovered from the result, so
 # they are NaN for a width or a scale of zero.
-UNIFORM = _distribution(
+UNIFORM = distribution(
     "uniform",
     _uniform,
     broadcasting(
@@ -103,12 +103,12 @@ UNIFORM = _distribution(
     -1.0,
     [0.5, 2.0],
 )
-NORMAL = _distribution(
+NORMAL = distribution(
     "normal",
     _normal,
     broadcasting(lambda g: g, lambda g, y, a, b: g * (y - a) / b),
     [-1.0, 3.0],
     0.5,
 )
-RANDINT = _distribution("randint", _randint, CONSTANT, 1, [5, 50])
-PERMUTATION = _distribution("permutation", _permutation, CONSTANT)
+RANDINT = distribution("randint", _randint, CONSTANT, 1, [5, 50])
+PERMUTATION = distribution("permutation", _permutation, CONSTANT)

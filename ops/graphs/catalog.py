@@ -16,14 +16,19 @@ from ndflow.ops import keys
 from ndflow.ops.autograd.shapes import BLANK, DESCRIBE, MOST_AXES
 from ndflow.ops.control import kernels as control
 from ndflow.ops.families import (
+    counting,
     creation,
     custom,
+    distributions,
     elementwise,
+    factorisations,
+    fourier,
     indexing,
     like,
     linalg,
     masks,
     numbers,
+    numerics,
     ordering,
     products,
     random,
@@ -146,6 +151,11 @@ def _draw(op: Op, inputs: int) -> Entry:
     return _takes(op, inputs, size=_either(_none, _extents), dtype=_dtype, key=_of(keys.Key))
 
 
+def _transform(op: Op) -> Entry:
+    points, norm = _either(_none, _late_integer), _among(*fourier.NORMS)
+    return _takes(op, 1, n=points, axis=_integer, norm=norm)
+
+
 def _control(op: Op, **forms: Form) -> Entry:
     return _takes(op, None, names=_several(_text), **forms)
 
@@ -205,7 +215,18 @@ _ENTRIES: list[tuple[str, Entry]] = [
     ("boolean_mask", _takes(masks.BOOLEAN_MASK, 2, axis=_integer)),
     *(("nonzero", _takes(masks.nonzero_op(rank), 1)) for rank in range(1, MOST_AXES + 1)),
     *(
-        ("unique", _takes(op, 1, axis=_axis, index=_flag, inverse=_flag, counts=_flag))
+        (
+            "unique",
+            _takes(
+                op,
+                1,
+                axis=_axis,
+                index=_flag,
+                inverse=_flag,
+                counts=_flag,
+                equal_nan=_either(_absent, _flag),
+            ),
+        )
         for op in map(masks.unique_op, range(4))
     ),
     ("sort", _sorting(ordering.SORT)),
@@ -218,6 +239,28 @@ _ENTRIES: list[tuple[str, Entry]] = [
     ("solve", _takes(linalg.SOLVE, 2)),
     ("svd", _takes(linalg.SVD, 1, full_matrices=_flag, hermitian=_flag)),
     ("svdvals", _takes(linalg.SVDVALS, 1, hermitian=_flag)),
+    ("inv", _takes(factorisations.INV, 1)),
+    ("det", _takes(factorisations.DET, 1)),
+    ("slogdet", _takes(factorisations.SLOGDET, 1)),
+    ("cholesky", _takes(factorisations.CHOLESKY, 1)),
+    ("eigh", _takes(factorisations.EIGH, 1)),
+    ("eigvalsh", _takes(factorisations.EIGVALSH, 1)),
+    ("eig", _takes(factorisations.EIG, 1)),
+    ("eigvals", _takes(factorisations.EIGVALS, 1)),
+    ("qr", _takes(factorisations.QR, 1, mode=_among("reduced", "complete"))),
+    ("fft", _transform(fourier.FFT)),
+    ("ifft", _transform(fourier.IFFT)),
+    ("rfft", _transform(fourier.RFFT)),
+    ("irfft", _transform(fourier.IRFFT)),
+    ("searchsorted", _takes(counting.SEARCHSORTED, 2, side=_among("left", "right"))),
+    ("bincount", _takes(counting.BINCOUNT, 1, minlength=_count)),
+    ("weighted_bincount", _takes(counting.WEIGHTED_BINCOUNT, 2, minlength=_count)),
+    ("repeated_positions", _takes(counting.REPEATED_POSITIONS, 1)),
+    ("require", _takes(numerics.REQUIRE, 2, message=_text)),
+    ("nextafter", _takes(numerics.NEXTAFTER, 2)),
+    ("fmod", _takes(numerics.FMOD, 2)),
+    ("imag", _takes(numerics.IMAG, 1)),
+    ("cumprod", _takes(numerics.CUMPROD, 1, axis=_integer)),
     ("sum", _reduction(reductions.SUM, dtype=_any_dtype)),
     ("prod", _reduction(reductions.PROD, dtype=_any_dtype)),
     ("mean", _reduction(reductions.MEAN, dtype=_any_dtype)),
@@ -236,6 +279,11 @@ _ENTRIES: list[tuple[str, Entry]] = [
     ("normal", _draw(random.NORMAL, 2)),
     ("randint", _draw(random.RANDINT, 2)),
     ("permutation", _draw(random.PERMUTATION, 0)),
+    ("exponential", _draw(distributions.EXPONENTIAL, 1)),
+    ("gamma", _draw(distributions.GAMMA, 2)),
+    ("beta", _draw(distributions.BETA, 2)),
+    ("poisson", _draw(distributions.POISSON, 1)),
+    ("binomial", _draw(distributions.BINOMIAL, 2)),
     ("sum_like", _takes(like.SUM_LIKE, 2)),
     ("broadcast_like", _takes(like.BROADCAST_LIKE, 2)),
     ("reshape_like", _takes(like.RESHAPE_LIKE, 2)),

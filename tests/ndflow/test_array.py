@@ -157,8 +157,6 @@ def test_numpy_does_what_ndflow_lacks():
     assert host.tolist() == [5, 7]
     with pytest.warns(RuntimeWarning, match="waited"):
         assert np.gcd(x, 2).tolist() == [2, 2]
-    with pytest.raises(TypeError):
-        np.add.at(x, [0], 1)
 
 
 @pytest.mark.parametrize("data", [["text"], [None], np.array(["2020"], "M8[Y]")])

@@ -96,6 +96,17 @@ def _draw(method):
 
 # By name, where it is not NumPy's function of that name, called in the same way.
 _ORACLES = {
+    **{name: _draw(name) for name in ["beta", "binomial", "exponential", "gamma", "poisson"]},
+    **{name: getattr(np.fft, name) for name in ["fft", "ifft", "irfft", "rfft"]},
+    **{
+        name: getattr(np.linalg, name)
+        for name in ["cholesky", "det", "eigh", "eigvalsh", "inv", "qr", "slogdet"]
+    },
+    "eig": lambda x: tuple(part.astype(complex) for part in np.linalg.eig(x)),
+    "eigvals": lambda x: np.linalg.eigvals(x).astype(complex),
+    "repeated_positions": lambda counts: np.repeat(np.arange(len(counts)), counts),
+    "require": lambda x, condition, message: x,
+    "weighted_bincount": lambda x, weights, minlength: np.bincount(x, weights, minlength) * 1.0,
     "arange": lambda start, stop, step, dtype: np.arange(start, stop, step, dtype),
     "as_matrix": lambda like, x, axis: np.expand_dims(x, axis) if like.ndim == 1 else x,
     "assign": _assign,

@@ -1,0 +1,11 @@
+"""Checks of values that do not wait for them."""
+
+from __future__ import annotations
+
+from ndflow._ndarray import NDArray, compute
+from ndflow.ops.families.numerics import REQUIRE
+
+
+def required(array: NDArray, condition: NDArray, message: str) -> NDArray:
+    """Return a copy, which fails with a `ValueError` unless `condition` holds everywhere."""
+    return compute(REQUIRE, [array, condition], message=message)

@@ -1,0 +1,199 @@
+"""The draws of `ndflow.random` beyond the uniform and the normal, and its generators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from ndflow._convert import ArrayLike, DTypeLike, ShapeLike, device_of, to_shape
+from ndflow._functions import random as basic
+from ndflow._functions.checks import required
+from ndflow._functions.datatypes import inexact
+from ndflow._functions.elementwise import add, exp, log, sqrt
+from ndflow._functions.extents import extents, length
+from ndflow._functions.random import check_seed, draw, normal, permutation, randint, uniform
+from ndflow._functions.searching import searchsorted
+from ndflow._functions.selection import argsort, take
+from ndflow._ndarray import NDArray, to_array, to_arrays, wrap
+from ndflow.ops import dispatch, keys
+from ndflow.ops.families import distributions as ops
+from ndflow.ops.families.factorisations import EIGH
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_FLOAT, _INTEGER = np.dtype(float), np.dtype(int)
+
+
+def exponential(scale: ArrayLike = 1.0, size: ShapeLike = None) -> NDArray:
+    """Draw waiting times with mean `scale`."""
+    return draw(ops.EXPONENTIAL, [scale], size, _FLOAT, None)
+
+
+def gamma(shape: ArrayLike, scale: ArrayLike = 1.0, size: ShapeLike = None) -> NDArray:
+    """Draw from a gamma distribution, whose mean is `shape * scale`."""
+    return draw(ops.GAMMA, [shape, scale], size, _FLOAT, None)
+
+
+def beta(a: ArrayLike, b: ArrayLike, size: ShapeLike = None) -> NDArray:
+    """Draw from a beta distribution, whose mean is `a / (a + b)`."""
+    return draw(ops.BETA, [a, b], size, _FLOAT, None)
+
+
+def chisquare(df: ArrayLike, size: ShapeLike = None) -> NDArray:
+    """Draw sums of the squares of `df` standard normal numbers."""
+    return gamma(to_array(df) / 2, 2.0, size)
+
+
+def lognormal(mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: ShapeLike = None) -> NDArray:
+    """Draw numbers whose logarithms are normal, with this mean and standard deviation."""
+    return exp(normal(mean, sigma, size))
+
+
+def poisson(lam: ArrayLike = 1.0, size: ShapeLike = None) -> NDArray:
+    """Draw counts of events whose mean is `lam`."""
+    return draw(ops.POISSON, [lam], size, _INTEGER, None)
+
+
+def binomial(n: ArrayLike, p: ArrayLike, size: ShapeLike = None) -> NDArray:
+    """Draw the number of successes in `n` trials, each with probability `p`."""
+    return draw(ops.BINOMIAL, [n, p], size, _INTEGER, None)
+
+
+def multivariate_normal(mean: ArrayLike, cov: ArrayLike, size: ShapeLike = None) -> NDArray:
+    """Draw vectors, along the last axis, with this mean and covariance matrix."""
+    centre, matrix = map(inexact, to_arrays(mean, cov))
+    if centre.ndim != 1 or matrix.ndim != 2:
+        shapes = f"{centre.known_shape} and {matrix.known_shape}"
+        raise ValueError(f"multivariate_normal: need a vector and a matrix, got shapes {shapes}")
+    variances, directions = map(wrap, dispatch.apply(EIGH, [matrix._value]))
+    is_valid = variances >= -(float(np.finfo(variances.dtype).eps) ** 0.5) * variances[-1]
+    variances = required(variances, is_valid, "multivariate_normal: cov has a negative variance")
+    noise = normal(size=(*_extents(size), *extents(centre)), device=centre.device)
+    return centre + (noise * sqrt(abs(variances))) @ directions.T
+
+
+def _extents(size: ShapeLike) -> tuple[Any, ...]:
+    return () if size is None else tuple(n if isinstance(n, int) else wrap(n) for n in to_shape(size))
+
+
+def choice(
+    a: ArrayLike, size: ShapeLike = None, replace: bool = True, p: ArrayLike = None
+) -> NDArray:
+    """Draw rows of `a`, or integers below it, evenly or with the probabilities `p`."""
+    with device_of([a, p]):
+        pool: Any = a if isinstance(a, int | np.integer) else to_array(a)
+        is_count = not isinstance(pool, NDArray) or pool.ndim == 0
+        count = pool if is_count else length(pool, 0)
+        if p is None and replace:
+            chosen = randint(count, size=size)
+        elif p is None:
+            chosen = _first(permutation(count), count, size)
+        else:
+            chosen = _weighted(inexact(p), count, size, replace)
+        return chosen if is_count else take(pool, chosen, 0)
+
+
+def _first(order: NDArray, available: Any, size: ShapeLike) -> NDArray:
+    wanted = math.prod(shape := _extents(size))
+    message = "choice: without replacement, there are too few to choose from"
+    if (suffices := wanted <= available) is False:
+        raise ValueError(message)
+    chosen = required(order, to_array(suffices), message)[:wanted].reshape(shape)
+    return chosen if shape else chosen[()]
+
+
+def _weighted(p: NDArray, count: Any, size: ShapeLike, replace: bool) -> NDArray:
+    if p.ndim != 1:
+        raise ValueError(f"choice: p must be 1-D, got shape {p.known_shape}")
+    sums_to_one = abs(p.sum(dtype=float) - 1) <= float(np.finfo(p.dtype).eps) ** 0.5
+    is_valid = (p >= 0).all() & sums_to_one & (length(p, 0) == count)
+    p = required(p, is_valid, "choice: p needs a probability for each item, and a sum of 1")
+    if replace:
+        totals = p.cumsum(dtype=float)
+        return searchsorted(totals / totals[-1], uniform(size=size), "right")
+    # The order in which independent clocks with these rates ring.
+    return _first(argsort(-log(uniform(size=extents(p))) / p), (p > 0).sum(), size)
+
+
+def shuffle(x: NDArray) -> None:
+    """Put the rows of `x` in random order, in place."""
+    if not isinstance(x, NDArray) or x.ndim == 0:
+        raise TypeError("shuffle: need an ndflow array with an axis; permutation makes a new one")
+    x[...] = permutation(x)
+
+
+def _integers(
+    low: ArrayLike,
+    high: ArrayLike = None,
+    size: ShapeLike = None,
+    dtype: DTypeLike = int,
+    endpoint: bool = False,
+) -> NDArray:
+    """Like `randint`, but `endpoint` makes the upper bound a possible result."""
+    low, high = (0, low) if high is None else (low, high)
+    if endpoint:
+        high = int(high) + 1 if isinstance(high, int | np.integer) else add(high, np.int64(1))
+    return randint(low, high, size, dtype)
+
+
+def _random(size: ShapeLike = None, dtype: DTypeLike = None) -> NDArray:
+    """Draw evenly from 0 up to but not including 1."""
+    return basic.random(size, dtype=dtype)
+
+
+def _standard_normal(size: ShapeLike = None, dtype: DTypeLike = None) -> NDArray:
+    """Draw from the Gaussian with mean 0 and standard deviation 1."""
+    return basic.standard_normal(size, dtype=dtype)
+
+
+def _method(
+    function: Callable[Parameters, Result],
+) -> Callable[Concatenate[Generator, Parameters], Result]:
+    def method(
+        self: Generator, /, *arguments: Parameters.args, **named: Parameters.kwargs
+    ) -> Result:
+        if dispatch.is_capturing():
+            raise RuntimeError(
+                "a Generator would repeat its draws in captured code; call the functions of "
+                "nd.random there, or draw beforehand and pass the array"
+            )
+        with keys.drawing_from(self._stream):
+            return function(*arguments, **named)
+
+    method.__name__, method.__doc__ = function.__name__.lstrip("_"), function.__doc__
+    return method
+
+
+class Generator:
+    """A stream of draws of its own, which `seed` does not touch. `default_rng` makes one."""
+
+    __module__ = "ndflow.random"
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._stream = keys.Stream(check_seed(seed))
+
+    beta = _method(beta)
+    binomial = _method(binomial)
+    chisquare = _method(chisquare)
+    choice = _method(choice)
+    exponential = _method(exponential)
+    gamma = _method(gamma)
+    integers = _method(_integers)
+    lognormal = _method(lognormal)
+    multivariate_normal = _method(multivariate_normal)
+    normal = _method(normal)
+    permutation = _method(permutation)
+    poisson = _method(poisson)
+    random = _method(_random)
+    shuffle = _method(shuffle)
+    standard_normal = _method(_standard_normal)
+    uniform = _method(uniform)
+
+
+def default_rng(seed: int | Generator | None = None) -> Generator:
+    """Return a generator that starts from a non-negative integer, or unpredictably."""
+    return seed if isinstance(seed, Generator) else Generator(seed)

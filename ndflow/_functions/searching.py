@@ -1,0 +1,107 @@
+"""Finding elements, and the distinct ones. Where the shape depends on data, nothing waits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ndflow._convert import ArrayLike
+from ndflow._functions.datatypes import promoted
+from ndflow._functions.extents import positions
+from ndflow._functions.selection import nonzero, sort, take, unique
+from ndflow._functions.shaping import stack
+from ndflow._ndarray import NDArray, compute, known_dtype, to_array, to_arrays
+from ndflow.ops.families.counting import SEARCHSORTED
+from ndflow.ops.shapes import check_axis
+
+__all__ = [
+    "argwhere",
+    "flatnonzero",
+    "isin",
+    "searchsorted",
+    "take_along_axis",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]
+
+
+class UniqueAllResult(NamedTuple):
+    values: NDArray
+    indices: NDArray
+    inverse_indices: NDArray
+    counts: NDArray
+
+
+class UniqueCountsResult(NamedTuple):
+    values: NDArray
+    counts: NDArray
+
+
+class UniqueInverseResult(NamedTuple):
+    values: NDArray
+    inverse_indices: NDArray
+
+
+def unique_all(x: ArrayLike, /) -> UniqueAllResult:
+    """Return the distinct values with all of `unique`'s extras. Each NaN is distinct."""
+    return UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
+
+
+def unique_counts(x: ArrayLike, /) -> UniqueCountsResult:
+    """Return the distinct values, and how often each occurs. Each NaN is distinct."""
+    return UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
+
+
+def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
+    """Return the distinct values, and each element's place among them. Each NaN is distinct."""
+    return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
+
+
+def unique_values(x: ArrayLike, /) -> NDArray:
+    """Return the distinct values, sorted. Each NaN is distinct."""
+    values: NDArray = unique(x, equal_nan=False)
+    return values
+
+
+def searchsorted(
+    a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLike = None
+) -> NDArray:
+    """Return where each of `v` would go in `a`, which is sorted, or is once `sorter` is applied."""
+    return compute(SEARCHSORTED, [a if sorter is None else take(a, sorter, 0), v], side=side)
+
+
+def isin(element: ArrayLike, test_elements: ArrayLike, *, invert: bool = False) -> NDArray:
+    """Tell for each element whether it is among `test_elements`."""
+    needles, haystack = promoted(*to_arrays(element, test_elements))
+    ordered = sort(haystack, None)
+    found = searchsorted(ordered, needles) < searchsorted(ordered, needles, "right")
+    found = found & (needles == needles)  # NaN sorts, but equals nothing.
+    return ~found if invert else found
+
+
+def flatnonzero(a: ArrayLike) -> NDArray:
+    """Return the positions in the flattened array of the elements that are not zero."""
+    return nonzero(to_array(a).reshape(-1))[0]
+
+
+def argwhere(a: ArrayLike) -> NDArray:
+    """Return the index of each element that is not zero, as a row."""
+    array = to_array(a)
+    return stack(nonzero(array), 1) if array.ndim else argwhere(array[None])[:, :0]
+
+
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> NDArray:
+    """Pick from each line along `axis` by the matching line of `indices`, as from `argsort`."""
+    array, chosen = to_arrays(arr, indices)
+    if axis is None:
+        array, axis = array.reshape(-1), 0
+    axis = check_axis(axis, array.ndim)
+    if known_dtype(chosen).kind not in "iu":
+        raise IndexError(f"take_along_axis: the indices must be integers, got {chosen.dtype}")
+    if chosen.ndim != array.ndim:
+        raise ValueError(
+            f"take_along_axis: the indices, of shape {chosen.known_shape}, need as many axes as "
+            f"the array, of shape {array.known_shape}"
+        )
+    return array[tuple(chosen if i == axis else positions(array, i) for i in range(array.ndim))]

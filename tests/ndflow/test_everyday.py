@@ -1,0 +1,183 @@
+"""The functions that load on demand, against NumPy: with inputs that are unready, or of unknown
+length, they must not wait. Their gradients are checked against finite differences."""
+
+import numpy as np
+import pytest
+
+import ndflow as nd
+from tests.autograd.oracle import differences
+from tests.helpers import DEADLINE, assert_same, masked, run_python
+from tests.ndflow.test_functions import numpy_result
+
+# `a` and `b` have three columns, and `n` is `a` with some NaN.
+EXPRESSIONS = """
+xp.vstack([a, b[0]]), xp.hstack([a, b]), xp.hstack([a[:, 0], 1]), xp.column_stack([a[:, 0], b])
+xp.append(a, 1), xp.atleast_2d(a[0]), xp.atleast_1d(a.sum()), xp.unstack(a, axis=1)
+xp.split(a, 2), xp.split(a, [1, 2], 1), xp.array_split(a, 3), xp.broadcast_arrays(a, b[0])
+xp.meshgrid(a[:, 0], b[0]), xp.meshgrid(a[:, 0], b[0], [1], indexing="ij", sparse=True)
+xp.tile(a, 2), xp.tile(a, (2, 1, 2)), xp.repeat(a, 2), a.repeat([1, 0, 2], 1), xp.repeat(a, [2], 0)
+xp.repeat(a, (a[:, 0] > 0) * 2, 0), xp.roll(a, 5), xp.roll(a, (1, -1), (0, 1)), xp.roll(a, 1, 0)
+xp.pad(a, 1), xp.pad(a, ((0, 1), (2, 0)), constant_values=(7, 8)), xp.pad(a, (1, 2), "edge")
+xp.pad(a, 5, "wrap"), xp.pad(a, 7, "reflect"), xp.pad(a, 7, "symmetric")
+xp.tril(a), xp.triu(a, 1), xp.triu(a[0]), xp.diag(a, -1), xp.diag(a[:, 0], 1), a.trace(1)
+xp.diagonal(a[None], 5, 1, 2), xp.matrix_transpose(a), xp.identity(2), a.real, a.imag, a.conj()
+xp.dot(a, b.T), a.dot(2.0), xp.dot(a, xp.stack([b.T, a.T])), xp.inner(a, b), xp.vdot(a * 1j, b)
+xp.tensordot(a, b), xp.tensordot(a, b, (0, 0)), xp.tensordot(a, b, 0), xp.vecdot(a, b, axis=0)
+xp.outer(a, b[0]), xp.kron(a, b[0]), xp.cross(a, b), xp.einsum("ij,ij", a, b), xp.einsum("ji", a)
+xp.einsum("ij,kj->ik", a, b), xp.einsum("...j,...j->...", a, b[0]), xp.einsum("ii", a @ b.T)
+xp.einsum("ij,kl,kj->il", a, b, a, optimize=True), xp.einsum("ij,ij->i", a, b[:, :1])
+(a + 1j * b).real, (a + 1j * b).imag, xp.angle(a + 1j * b), xp.deg2rad(a), xp.rad2deg(a)
+xp.nextafter(a * 1.0, 9), xp.fmod(a, 3), xp.fmax(n, b), xp.fmin(0, n), xp.nan_to_num(n / (b > 0))
+xp.isclose(a, b, atol=2), xp.isclose(n, n, equal_nan=True), xp.allclose(a, b), xp.array_equal(a, a)
+xp.array_equal(a, a[1:]), xp.array_equal(n, n, True), xp.diff(a, 2, 0), xp.diff(a > 0, prepend=True)
+a.cumprod(0), xp.cumulative_sum(a, axis=0, include_initial=True), xp.cumulative_prod(a[0])
+xp.searchsorted(xp.sort(a, None), b, "right"), xp.isin(a, b[0]), xp.isin(n, n), xp.argwhere(a > 0)
+xp.flatnonzero(a > 0), xp.take_along_axis(a, xp.argsort(b, stable=True), 1), *xp.unique_all(n)
+xp.median(a), xp.median(n, 0), xp.nanmedian(n, 1, keepdims=True), xp.ptp(a, 0), xp.median(a[:0], 0)
+xp.percentile(a, 30), xp.quantile(a, [0, 0.4, 1], 0, keepdims=True), xp.nanpercentile(n, 70, 0)
+xp.quantile(n, 0.5, 1), *[xp.quantile(a, 0.3, method=m) for m in ("lower", "higher", "nearest")]
+xp.average(a, 1, [1, 2, 3]), xp.average(a, weights=abs(b)), xp.cov(a, b[0]), xp.corrcoef(a, None, 0)
+xp.cov(a[:, 0]), xp.bincount((a[:, 0] > 0) * 3), xp.bincount((a[:, 0] > 0) * 3, b[:, 0], 6)
+xp.histogram(a, 4), xp.histogram(a, [-2, 0, 3], weights=b), xp.histogram(n, 2, (0, 4), True)
+xp.histogram(a[:0], 2), xp.nansum(n, 0), xp.nanprod(n, 1), xp.nanmean(n, 1), xp.nanvar(n, ddof=1)
+xp.nanstd(n, 0), xp.nanmax(n, 1), xp.nanmin(n), xp.nanargmax(n), xp.nanargmin(n), xp.nancumsum(n)
+xp.linalg.norm(a), xp.linalg.norm(a, 1, 0), xp.linalg.norm(a, np.inf), xp.linalg.norm(a, "nuc")
+xp.linalg.norm(a, 3, 1, True), xp.linalg.matrix_norm(a, ord=2), xp.linalg.vector_norm(a, ord=0)
+xp.linalg.inv(a.T @ a), xp.linalg.det(a.T @ b), *xp.linalg.slogdet(a.T @ a), xp.linalg.pinv(a)
+xp.linalg.cholesky(a.T @ a, upper=True), xp.linalg.eigvalsh(a.T @ b, "U"), *xp.linalg.qr(a)
+xp.linalg.matrix_rank(a), xp.linalg.matrix_power(a.T @ b / 9, 5), xp.linalg.lstsq(a, b[:, 0])
+xp.linalg.lstsq(a.T, b.T), xp.linalg.matrix_power(a.T @ a, -1), xp.linalg.svdvals(a)
+xp.fft.fft(a), xp.fft.ifft(a, 5, 0), xp.fft.rfftn(a), xp.fft.irfft2(a * 1j), xp.fft.hfft(a, axis=0)
+xp.fft.ihfft(a, norm="ortho"), xp.fft.fftshift(a), xp.fft.ifftshift(a, 1), xp.fft.fftfreq(5, 0.1)
+""".strip().splitlines()
+
+
+def hosts(dtype):
+    a, b = np.random.default_rng(3).uniform(-4, 5, (2, 4, 3)).astype(dtype)
+    return {"a": a, "b": b, "n": np.where(a > 2, np.nan, a)}
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+@pytest.mark.parametrize(("dtype", "inputs"), [("f4", "held"), ("f8", "unknown"), ("i8", "held")])
+def test_expression(expression, dtype, inputs, gate, device):
+    make = gate.hold if inputs == "held" else lambda host: masked(gate.hold(host))
+    arrays = {name: make(host) for name, host in hosts(dtype).items()}
+    actual = eval(expression := f"({expression})", {"xp": nd, "np": np, **arrays})
+    gate.open()
+    assert_same(actual, numpy_result(expression, **hosts(dtype)), 1e-4 if dtype == "f4" else 1e-10)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "xp.pad(a, 2, 'reflect') * xp.tile(xp.roll(a, 1), (2, 3))[:, :7]",
+        "xp.einsum('ij,kj,kl->il', a, a, a) + xp.trace(a) + xp.diag(a[0])[0]",
+        "xp.median(a, 0) * xp.percentile(a, 30) + xp.cov(a.T)",
+        "xp.nanstd(xp.where(a > 2, np.nan, a), 0) + xp.linalg.norm(a) + xp.linalg.norm(a, 1)",
+        "xp.cumprod(a - [hosts('f8')['a'][1, 0], 0, 0], 0) / 9",
+        "xp.linalg.lstsq(a, a[:, 0] ** 2)[0] + xp.linalg.pinv(a).sum(1)",
+    ],
+)
+def test_gradients_and_capture(expression):
+    def function(xp, a):
+        return xp.sin(eval(expression, {"xp": xp, "np": np, "a": a, "hosts": hosts}) / 9).sum()
+
+    host, gradient = hosts("f8")["a"], nd.grad(lambda a: function(nd, a))
+    (slopes,) = differences(lambda a: function(np, a), [host])
+    assert_same(gradient(nd.array(host)), slopes, 1e-5)
+    assert_same(nd.compile(gradient)(nd.array(host)), slopes, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("expression", "error", "message"),
+    [
+        ("nd.split(a, 3)", ValueError, "no equal division"),
+        ("nd.split(masked(a), 3)[0]", ValueError, "cannot reshape"),
+        ("nd.tensordot(a, a.T)", ValueError, "not aligned"),
+        ("nd.tensordot(masked(a), masked(a).T)", ValueError, "cannot broadcast"),
+        ("nd.einsum('ii', a)", ValueError, "labelled 'i' differ"),
+        ("nd.pad(a, -1)", ValueError, "widths must be"),
+        ("nd.quantile(a, 2)", ValueError, "in the range"),
+        ("nd.quantile(a, nd.array(2))", ValueError, "in the range"),
+        ("nd.histogram(a * np.inf)[0]", ValueError, "not finite"),
+        ("nd.nanargmax(a * np.nan)", ValueError, "all-NaN"),
+        ("nd.bincount(a[0])", TypeError, "must hold integers"),
+        ("nd.reshape(a.T, -1, copy=False)", ValueError, "avoid a copy"),
+        ("nd.diagonal(a).fill(0)", ValueError, "read-only"),
+        ("nd.linalg.cholesky(-a.T @ a)", np.linalg.LinAlgError, "positive definite"),
+        ("nd.fft.rfft(a * 1j)", TypeError, "must be real"),
+        ("nd.grad(lambda x: abs(nd.fft.fft(x)).sum())(a)", NotImplementedError, "complex"),
+        ("nd.grad(nd.random.gamma)(nd.array(2.0))", NotImplementedError, "no gradient"),
+        ("nd.random.choice(3, 4, replace=False)", ValueError, "too few"),
+        ("nd.random.choice(2, p=[0.5, 0.6])", ValueError, "sum of 1"),
+        ("nd.compile(nd.random.default_rng(0).normal)()", RuntimeError, "captured code"),
+    ],
+)
+def test_bad_input(expression, error, message):
+    names = {"nd": nd, "np": np, "masked": masked, "a": nd.array(hosts("f8")["a"])}
+    with pytest.raises(error, match=message), nd.scope():
+        eval(expression, names).wait_to_read(DEADLINE)
+
+
+def test_a_descending_sort_is_stable():
+    x = nd.array([1, 3, 1, 3, 2])
+    assert nd.argsort(masked(x), descending=True).tolist() == [1, 3, 4, 0, 2]
+    assert nd.sort(x, descending=True).tolist() == [3, 3, 2, 1, 1]
+
+
+def test_add_at_adds_each_time(gate):
+    x = gate.hold(np.zeros((2, 2)))
+    nd.add.at(x, ([0, 0, 1], 1), 2)
+    np.add.at(x, [1, 1], [1, 10])
+    gate.open()
+    assert x.tolist() == [[0, 4], [2, 22]]
+
+
+def test_a_generator_has_a_stream_of_its_own():
+    first = nd.random.default_rng(5).normal(size=3).tolist()
+    generator = nd.random.default_rng(5)
+    nd.random.normal()
+    assert generator.normal(size=3).tolist() == first != generator.normal(size=3).tolist()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "beta(2, 5, n)",
+        "binomial(10, 0.3, n)",
+        "chisquare(3, n)",
+        "choice([1, 5, 9], n, p=[0.6, 0.3, 0.1])",
+        "choice(n, n // 2, False) / n",
+        "choice(n, n // 2, False, np.arange(n) / np.arange(n).sum()) / n",
+        "exponential(2, n)",
+        "gamma(2, 3, n)",
+        "integers(1, 3, n, endpoint=True)",
+        "lognormal(0, 0.5, n)",
+        "multivariate_normal([1, 2], [[2, -1], [-1, 1]], n).sum(1)",
+        "poisson(4, n)",
+    ],
+)
+def test_a_distribution_has_numpys_moments(call):
+    ours, theirs = (
+        np.asarray(eval(f"rng.{call}", {"rng": xp.random.default_rng(0), "n": 40_000, "np": np}))
+        for xp in (nd, np)
+    )
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    np.testing.assert_allclose([ours.mean(), ours.std()], [theirs.mean(), theirs.std()], 0.04)
+
+
+def test_shuffle_keeps_the_rows():
+    x = nd.arange(40).reshape(20, 2)
+    nd.random.default_rng(0).shuffle(x)
+    assert x.tolist() != sorted(x.tolist()) == np.arange(40).reshape(20, 2).tolist()
+
+
+def test_a_fresh_process_loads_the_families_only_for_a_graph_that_needs_them(tmp_path):
+    x = nd.symbol("x", (2, 2), float)
+    nd.Graph([nd.fft.fft(nd.linalg.inv(x)).real]).save(path := tmp_path / "graph")
+    result = run_python(f"""
+        import sys
+        print("ndflow.ops.families.fourier" in sys.modules, "ndflow.linalg" in sys.modules)
+        print(nd.Graph.load({str(path)!r})(x=nd.eye(2))[0].tolist())
+    """)
+    assert result.stdout == "False False\n[[1.0, 1.0], [1.0, -1.0]]\n"

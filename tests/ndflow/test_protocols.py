@@ -1,0 +1,127 @@
+"""Other libraries, given ndflow's arrays."""
+
+import io
+
+import numpy as np
+import pytest
+
+import ndflow as nd
+from tests.helpers import assert_same, run_python
+
+
+def test_numpys_functions_stay_asynchronous(gate):
+    def calls(x):
+        joined = np.concatenate([x, np.ones((1, 2))])
+        return joined, np.linalg.inv(x), np.fft.fft(x), np.fmax(x, 2), np.matmul(x, x), np.median(x)
+
+    host = np.array([[1.0, 2], [3, 5]])
+    results = calls(gate.hold(host))
+    gate.open()
+    assert_same(results, calls(host), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.convolve(x, [1, 1]),
+        lambda x: np.pad(x, 1, "mean"),
+        lambda x: np.sum(x, where=x > 1),
+        lambda x: np.block([x, x]),
+        np.maximum.accumulate,
+    ],
+)
+def test_what_ndflow_lacks_is_right_and_warns_once_at_the_callers_line(call):
+    with pytest.warns(RuntimeWarning, match="NumPy waited") as caught:
+        result = call(nd.array([1.0, 4, 2]))
+    assert [warning.filename for warning in caught] == [__file__]
+    np.testing.assert_array_equal(result, call(np.array([1.0, 4, 2])), strict=True)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.fill_diagonal(x, 7),
+        lambda x: np.copyto(dst=x, src=3),
+        lambda x: np.maximum.at(x, [0, 0], 5),
+        lambda x: np.gcd(x, 2, out=x),
+        lambda x: np.cumprod(x, 0, None, x),
+    ],
+)
+def test_what_numpy_writes_reaches_the_array(write):
+    x, host = nd.array([[1, 4], [6, 9]]), np.array([[1, 4], [6, 9]])
+    with pytest.warns(RuntimeWarning, match="NumPy waited"):
+        result = write(x)
+    assert result is (None if write(host) is None else x)
+    assert_same(x, host)
+
+
+def test_the_namespace_describes_itself():
+    assert nd.ones(1).__array_namespace__(api_version="2024.12") is nd
+    with pytest.raises(ValueError, match="not '2019"):
+        nd.ones(1).__array_namespace__(api_version="2019.12")
+    with nd.cpu(1):
+        assert nd.__array_namespace_info__().default_device() is nd.cpu(1)
+    assert list(nd.__array_namespace_info__().dtypes(kind="bool")) == ["bool"]
+    assert nd.result_type(nd.ones(1, "f4"), 2.0) == nd.finfo(nd.ones(1, "f4")).dtype == np.float32
+
+
+def test_pandas_takes_arrays():
+    pandas = pytest.importorskip("pandas")
+    x = nd.arange(4.0)
+    assert pandas.Series(x).to_numpy().tolist() == [0, 1, 2, 3]
+    assert pandas.Series(x).dtype == float
+    assert pandas.DataFrame({"x": x}).equals(pandas.DataFrame({"x": np.arange(4.0)}))
+    assert pandas.DataFrame(x.reshape(2, 2)).equals(pandas.DataFrame([[0.0, 1.0], [2.0, 3.0]]))
+
+
+def test_matplotlib_draws_the_same_picture():
+    figures = pytest.importorskip("matplotlib.figure")
+
+    def picture(xp):
+        figure, x = figures.Figure((2, 2), 40), xp.arange(9.0)
+        axes = figure.subplots()
+        axes.imshow(x.reshape(3, 3))
+        axes.plot(x, x * x)
+        axes.scatter(x, -x, c=x)
+        axes.hist(x)
+        figure.savefig(pixels := io.BytesIO(), format="raw")
+        return pixels.getvalue()
+
+    assert picture(nd) == picture(np)
+
+
+def test_scikit_learn_and_scipy_compute_with_ndflow():
+    """SciPy reads its switch when it is imported, so this takes a process of its own."""
+    pytest.importorskip("sklearn")
+    result = run_python("""
+        import os, warnings
+        os.environ["SCIPY_ARRAY_API"] = "1"
+        import numpy as np, sklearn
+        from scipy import fft, special, stats
+        from sklearn.decomposition import PCA
+        from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+        from sklearn.linear_model import Ridge
+
+        warnings.simplefilter("error")
+        sklearn.set_config(array_api_dispatch=True)
+        data = np.random.default_rng(0).normal(size=(60, 4))
+        labels = np.arange(60) % 3
+        data[:, 0] += labels
+        for client in [
+            lambda x, y: PCA(2, svd_solver="full").fit_transform(x),
+            lambda x, y: PCA(2, svd_solver="covariance_eigh").fit(x).components_,
+            lambda x, y: Ridge(solver="svd").fit(x, y * 1.0).predict(x),
+            lambda x, y: LinearDiscriminantAnalysis().fit(x, y).predict_proba(x),
+            lambda x, y: LinearDiscriminantAnalysis().fit(x, y).predict(x),
+            lambda x, y: fft.rfft(x),
+            lambda x, y: special.logsumexp(x, axis=1),
+            lambda x, y: special.softmax(x, axis=1),
+            lambda x, y: stats.zscore(x),
+            lambda x, y: stats.skew(x),
+        ]:
+            ours = client(nd.array(data), nd.array(labels))
+            assert isinstance(ours, nd.NDArray)
+            np.testing.assert_allclose(ours, client(data, labels), 1e-9, 1e-12, strict=True)
+            print(end=".")
+    """)
+    assert (result.stderr, result.stdout) == ("", "." * 10)
