@@ -77,7 +77,9 @@ def multivariate_normal(mean: ArrayLike, cov: ArrayLike, size: ShapeLike = None)
 
 
 def _extents(size: ShapeLike) -> tuple[Any, ...]:
-    return () if size is None else tuple(n if isinstance(n, int) else wrap(n) for n in to_shape(size))
+    return (
+        () if size is None else tuple(n if isinstance(n, int) else wrap(n) for n in to_shape(size))
+    )
 
 
 def choice(

@@ -195,7 +195,7 @@ def cov(
     rows = rows.astype(result_type(rows, np.float64), copy=False)
     rows = rows - rows.mean(1, keepdims=True)
     freedom = length(rows, 1) - (int(not bias) if ddof is None else ddof)
-    result = rows @ rows.T.conj() / (freedom * (freedom > 0))
+    result: NDArray = rows @ rows.T.conj() / (freedom * (freedom > 0))
     return result.reshape(()) if result.known_shape == (1, 1) else result
 
 

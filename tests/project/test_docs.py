@@ -38,4 +38,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
-    assert {name for x in (nd, nd.engine, nd.linalg, nd.random) for name in x.__all__} <= words
+    assert {
+        name for x in (nd, nd.engine, nd.fft, nd.linalg, nd.random) for name in x.__all__
+    } <= words
