@@ -6,7 +6,7 @@ They only start early, and end together with their leader.
 Invariants:
 - A follower waits for nothing but its leader and earlier followers, and is all that the one before
   it would free. So no other work that has been pushed is kept waiting for a later one's sake.
-- Nothing that a follower touches has failed, and so nothing can, until the leader ends.
+- No element that a follower touches has failed, and so none can, until the leader ends.
 - Both functions are called under the engine's lock, by the leader's worker.
 """
 

@@ -16,10 +16,11 @@ from ndflow._functions.classes import embedding, integers, one_hot, pick, top_k
 from ndflow._functions.creation import asarray, full_like
 from ndflow._functions.elementwise import exp, expm1, log, log1p, maximum, minimum, sqrt, where
 from ndflow._functions.images import avg_pool2d, conv2d, max_pool2d
+from ndflow._functions.precision import narrowed, widened
 from ndflow._functions.shaping import concat, moveaxis
 from ndflow._ndarray import NDArray
 from ndflow.ops.families.like import extent_of
-from ndflow.ops.shapes import as_integer, check_axis, compatible
+from ndflow.ops.shapes import as_integer, check_axis, compatible, is_fixed
 
 __all__ = [
     "avg_pool2d",
@@ -95,14 +96,16 @@ def gelu(x: ArrayLike) -> NDArray:
 
 def softmax(x: ArrayLike, axis: int = -1) -> NDArray:
     """Return exp(x), scaled to add up to 1 along `axis`. An element of -inf gets 0."""
+    x = _floats("softmax", x)
     weights = exp(_shifted("softmax", x, axis))
-    return weights / weights.sum(axis, keepdims=True)
+    return narrowed(weights / weights.sum(axis, keepdims=True), x)
 
 
 def log_softmax(x: ArrayLike, axis: int = -1) -> NDArray:
     """Return the logarithm of `softmax`, which is finite even where that rounds to 0."""
+    x = _floats("log_softmax", x)
     shifted = _shifted("log_softmax", x, axis)
-    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+    return narrowed(shifted - log(exp(shifted).sum(axis, keepdims=True)), x)
 
 
 def layer_norm(
@@ -117,12 +120,13 @@ def layer_norm(
 
     If they are vectors, those two lie along `axis` too.
     """
-    x = _floats("layer_norm", x)
+    x = widened(given := _floats("layer_norm", x))
     centred = x - x.mean(as_integer(axis, "layer_norm: axis"), keepdims=True)
     # The result does not depend on this unit, in which no square overflows.
     unit = maximum(_greatest(abs(centred.detach()), axis), 1)
     scaled = centred / unit
     result = scaled / sqrt((scaled**2).mean(axis, keepdims=True) + eps / unit / unit)
+    result = narrowed(result, given)
     result = result if weight is None else result * _along(weight, axis, result)
     return asarray(result if bias is None else result + _along(bias, axis, result))
 
@@ -143,31 +147,47 @@ def batch_norm(
 
     In `training` it uses the batch's own, and moves the running ones towards them, in place.
     """
-    x, axis = _floats("batch_norm", x), as_integer(axis, "batch_norm: axis")
-    others = tuple(i for i in range(x.ndim) if i != check_axis(axis, x.ndim))
-    if not training:
-        if running_mean is None or running_var is None:
-            raise TypeError("batch_norm: pass running_mean and running_var, or training=True")
-        centred, variance = x - _along(running_mean, axis, x), _along(running_var, axis, x)
-    else:
-        mean = x.mean(others)
-        centred = x - _along(mean, axis, x)
-        spread = (centred**2).mean(others)
-        count = math.prod(extent_of(x, other) for other in others)
-        if isinstance(count, int) and count < 2:
+    device = device_of([x, running_mean, running_var, weight, bias])
+    given = _floats("batch_norm", asarray(x, device=device))
+    x, axis = widened(given), as_integer(axis, "batch_norm: axis")
+    channels = x.known_shape and x.known_shape[check_axis(axis, x.ndim)]
+    for item in running_mean, running_var, weight, bias:
+        shape = item.known_shape if isinstance(item, NDArray) else np.shape(item)
+        if shape and not compatible(shape, (channels or None,)):
             raise ValueError(
-                f"batch_norm: training needs two values a channel, got shape {x.shape}"
+                f"batch_norm: x has {channels} channels, but a vector has shape {shape}"
             )
-        unbiased = spread.detach() * (count / (count - 1))
-        for running, batch in (running_mean, mean.detach()), (running_var, unbiased):
-            if running is not None and not isinstance(running, NDArray):
-                raise TypeError("batch_norm: running statistics are updated, so pass nd.array(x)")
-            if running is not None:
-                running += momentum * (batch - running)
-        variance = _along(spread, axis, x)
-    result = centred / sqrt(asarray(variance, device=x.device) + eps)
+    if training:
+        mean, variance = _batch_statistics(x, axis, (running_mean, running_var), momentum)
+    elif running_mean is None or running_var is None:
+        raise TypeError("batch_norm: pass running_mean and running_var, or training=True")
+    else:
+        mean, variance = running_mean, running_var
+    result = (x - _along(mean, axis, x)) / (_along(variance, axis, x) + eps) ** 0.5
+    result = narrowed(result, given)
     result = result if weight is None else result * _along(weight, axis, x)
     return asarray(result if bias is None else result + _along(bias, axis, x))
+
+
+def _batch_statistics(
+    x: NDArray, axis: int, running: tuple[NDArray | None, NDArray | None], momentum: float
+) -> tuple[NDArray, NDArray]:
+    """Return each channel's mean and variance, and move the running ones towards them."""
+    if not all(item is None or isinstance(item, NDArray) for item in running):
+        raise TypeError("batch_norm: running statistics are updated, so pass nd.array(x)")
+    others = tuple(i for i in range(x.ndim) if i != axis % x.ndim)
+    count = math.prod(extent_of(x, other) for other in others)
+    if isinstance(count, int) and count < 2:
+        raise ValueError(
+            f"batch_norm: training needs two values a channel, got shape {x.known_shape}"
+        )
+    mean = x.mean(others)
+    variance = ((x - _along(mean, axis, x)) ** 2).mean(others)
+    unbiased = variance.detach() * (count / (count - (count > 1) + (count == 0)))
+    for old, new in zip(running, (mean.detach(), unbiased), strict=True):
+        if old is not None:  # A mask may have left too few values to tell anything.
+            old += where(count > 1, momentum * (new - old), 0)
+    return mean, variance
 
 
 def cross_entropy(
@@ -191,9 +211,12 @@ def cross_entropy(
     wanted = lines.known_shape and lines.known_shape[: None if is_soft else -1]
     if not compatible(targets.known_shape, wanted):
         raise ValueError(
-            f"cross_entropy: logits of shape {scores.known_shape} need {targets.dtype} labels of "
+            f"cross_entropy: logits of shape {scores.known_shape} need labels of "
             f"shape {wanted}, got {targets.known_shape}"
         )
+    if wanted and not (is_fixed(wanted) and is_fixed(targets.known_shape)):
+        # This checks the lengths once they are known. One of 1 must not be broadcast.
+        targets = targets.reshape(*(extent_of(lines, i) for i in range(len(wanted))))
     if is_soft:  # A class that is ruled out may have no probability.
         losses = -(targets * where((targets == 0) & (scores == -math.inf), 0, scores)).sum(axis)
     else:
@@ -228,9 +251,9 @@ def _floats(name: str, x: ArrayLike) -> NDArray:
     return array if array.dtype.kind == "f" else array.astype(np.float64)
 
 
-def _shifted(name: str, x: ArrayLike, axis: int) -> NDArray:
+def _shifted(name: str, x: NDArray, axis: int) -> NDArray:
     """Subtract the maximum, which changes no softmax and so needs no gradient."""
-    x = _floats(name, x)
+    x = widened(x)
     return asarray(x - _greatest(x.detach(), as_integer(axis, f"{name}: axis")))
 
 

@@ -1,12 +1,12 @@
 """Fused writes on a CPU. One that starts takes along those that are lined up behind it.
 
 Only writes into memory that is there already can follow, so running ahead allocates nothing but
-scratch memory, which they share.
+a little scratch memory.
 """
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -16,14 +16,17 @@ from ndflow.engine._operation import Operation, current_operation
 from ndflow.engine._settings import settings
 from ndflow.ops.graph import Graph
 from ndflow.ops.native import launch
+from ndflow.ops.native.cache import is_compiled
 from ndflow.ops.native.nests import Allocate, Pass
 from ndflow.ops.native.relay import Relay
 from ndflow.ops.view import View
 from ndflow.storage.device import pool_of
+from ndflow.storage.pool import Buffer, DType, Pool
 
 # By a rough estimate. Then other work, waits and cancellation get their turn.
 _MOST_NANOSECONDS = 5_000_000
 _MOST_FOLLOWERS = 32
+_MOST_SCRATCH_BYTES = 4 << 20  # beyond what the leader needs
 
 
 class Write:
@@ -60,13 +63,16 @@ class Write:
             return True
 
         followers = locked(find_followers, leader, admits)
-        allocate = functools.cache(pool_of(self._target.device).allocate)
-        passes: list[Pass] = []
-        count, nanoseconds = 0, 0.0
+        scratch, passes = _Scratch(pool_of(self._target.device)), list[Pass]()
+        count, nanoseconds, most_bytes = 0, 0.0, math.inf
         for write in writes if followers else ():
-            own = write._passes(allocate)
+            own = write._passes(scratch.allocate)
             nanoseconds += sum(each.nanoseconds() for each in own)
-            if not own or nanoseconds > _MOST_NANOSECONDS:
+            if not own or nanoseconds > _MOST_NANOSECONDS or scratch.size > most_bytes:
+                break
+            if not count:
+                most_bytes = scratch.size + _MOST_SCRATCH_BYTES
+            elif not all(_needs_no_compiling(each, passes) for each in own):
                 break
             passes += own
             count += 1
@@ -79,3 +85,23 @@ class Write:
                 return []
         buffers = [view.buffer() for view in self._inputs]
         return launch.plan_write(self._graph, buffers, self._target.buffer(), allocate)
+
+
+class _Scratch:
+    """Writes that need scratch memory of one shape share it, since they run in turn."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._buffers: dict[object, Buffer] = {}
+        self.size = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        if (shape, dtype) not in self._buffers:
+            self._buffers[shape, dtype] = buffer = self._pool.allocate(shape, dtype)
+            self.size += buffer.nbytes
+        return self._buffers[shape, dtype]
+
+
+def _needs_no_compiling(new: Pass, earlier: Sequence[Pass]) -> bool:
+    """Compiling for a follower would keep the leader, and all other work, waiting."""
+    return any(new.launch is each.launch for each in earlier) or is_compiled(new.launch.program)

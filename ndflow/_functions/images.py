@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ndflow._convert import ArrayLike
-from ndflow._functions.creation import asarray, full
+from ndflow._convert import ArrayLike, device_of
+from ndflow._functions.creation import asarray, full_like
 from ndflow._functions.elementwise import maximum
-from ndflow._functions.shaping import concat, stack
+from ndflow._functions.precision import narrowed, widened
+from ndflow._functions.shaping import broadcast_to, concat, stack
 from ndflow._ndarray import NDArray
 from ndflow.ops.families.like import extent_of
 from ndflow.ops.shapes import as_integer
@@ -33,7 +34,8 @@ def conv2d(
     groups: int = 1,
 ) -> NDArray:
     """Correlate images with filters of shape (out, channels / groups, height, width)."""
-    images, filters = _images("conv2d", x), asarray(weight)
+    device = device_of([x, weight, bias])
+    images, filters = _images("conv2d", asarray(x, device=device)), asarray(weight, device=device)
     shape: Any = filters.known_shape
     if shape is None or len(shape) != 4 or not all(shape):
         raise ValueError(f"conv2d: weight must have four known extents, none 0, got shape {shape}")
@@ -56,7 +58,7 @@ def conv2d(
     patches = shifts[0] if len(shifts) == 1 else stack(shifts, 2)
     columns = patches.reshape(batch, groups, terms, height * width)
     result = (filters.reshape(groups, -1, terms) @ columns).reshape(batch, count, height, width)
-    return result if bias is None else result + asarray(bias).reshape(count, 1, 1)
+    return result if bias is None else result + asarray(bias, device=device).reshape(count, 1, 1)
 
 
 def max_pool2d(
@@ -74,8 +76,9 @@ def avg_pool2d(
 ) -> NDArray:
     """Return the mean of each window, in which padding counts as zeros."""
     height, width = _pair("avg_pool2d: size", size, 1)
-    shares = _images("avg_pool2d", x) / (height * width)  # Dividing first overflows nothing.
-    return _pool("avg_pool2d", operator.add, 0, shares, size, stride, padding)
+    images = _images("avg_pool2d", x)
+    shares = widened(images) / (height * width)  # Dividing first overflows nothing.
+    return narrowed(_pool("avg_pool2d", operator.add, 0, shares, size, stride, padding), images)
 
 
 def _pool(
@@ -122,7 +125,7 @@ def _padded(images: NDArray, margins: tuple[int, ...], value: float) -> NDArray:
     for axis, margin in zip(_AXES, margins, strict=True):
         if margin:
             shape = tuple(margin if i == axis else extent_of(images, i) for i in range(4))
-            border = full(shape, value, images.dtype, device=images.device)
+            border = broadcast_to(full_like(images[:0].sum(), value, images.dtype), shape)
             images = concat([border, images, border], axis)
     return images
 

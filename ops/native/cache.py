@@ -40,6 +40,10 @@ def kernel_for(program: Source) -> Kernel:
     return kernel
 
 
+def is_compiled(program: Source) -> bool:
+    return _look_up(program) is not None
+
+
 @functools.cache
 def processor_features() -> str:
     """This loads LLVM."""

@@ -171,6 +171,7 @@ def test_unknown_extents_cause_no_wait(gate):
         ("conv2d(x, w, dilation=2)", ValueError, "spans 5 does not fit axis 2"),
         ("conv2d(x, w, stride=(1, 0))", ValueError, "stride must be one integer or two, each 1"),
         ("max_pool2d(x, 2, padding=2)", ValueError, "would fill a window"),
+        ("batch_norm(x[:, :1], [0, 0], [1, 1])", ValueError, "x has 1 channels, but a vector"),
         ("batch_norm(x)", TypeError, "or training=True"),
         ("batch_norm(x[:, :, 0, 0], training=True)", ValueError, "two values a channel"),
         ("batch_norm(x, x[0, :, 0, 0], training=True)", TypeError, "so pass nd.array"),
@@ -183,3 +184,36 @@ def test_unknown_extents_cause_no_wait(gate):
 def test_bad_arguments_are_named(call, expected, message):
     with pytest.raises(expected, match=message):
         eval(call, {**vars(nd.nn), "x": normal(1, 2, 4, 4), "w": normal(2, 2, 3, 3)})
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 0], [[1.0, 0]] * 3])
+def test_lengths_that_depend_on_data_are_not_broadcast(labels):
+    with pytest.raises(ValueError, match="reshape"):
+        nd.nn.cross_entropy(masked(normal(1, 2)), labels).wait_to_read(DEADLINE)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_too_small_a_batch_leaves_the_statistics(rows):
+    mean, variance = nd.zeros(2), nd.ones(2)
+    nd.nn.batch_norm(masked(np.ones((rows, 2))), mean, variance, training=True)
+    assert_same([mean, variance], [np.zeros(2), np.ones(2)])
+
+
+def test_half_precision_is_summed_in_single():
+    def half(values):
+        return np.array(values, "f2")
+
+    assert_same(nd.nn.batch_norm(half([[300], [-300]]), training=True), half([[1], [-1]]))
+    assert_same(nd.nn.avg_pool2d(half(np.full((1, 1, 56, 56), 1e-4)), 56), half([[[[1e-4]]]]))
+    assert_same(nd.nn.softmax(half([0] * 70_000))[0], half(1 / 70_000))
+    assert_same(nd.nn.layer_norm(half([6e4, 6e4, -6e4])), half([0.5**0.5, 0.5**0.5, -(2**0.5)]))
+
+
+def test_host_data_joins_the_arrays_and_a_symbol_keeps_its_dtype():
+    x, w = normal(1, 2, 3, 3).astype("f4"), normal(2, 2, 1, 1).astype("f4")
+    there = nd.array(x, device=nd.cpu(1))
+    assert nd.nn.conv2d(there, w, w[:, 0, 0, 0]).device is nd.cpu(1)
+    normalised = nd.nn.batch_norm(x, there[0, :, 0, 0], 1.0)
+    assert (normalised.device, normalised.dtype) == (nd.cpu(1), np.float32)
+    graph = nd.Graph(nd.nn.max_pool2d(nd.symbol("x", (None,) * 4), 2, padding=1))
+    assert_same(graph(x=x), [nd.nn.max_pool2d(x, 2, padding=1).asnumpy()])

@@ -9,7 +9,7 @@ import pytest
 import ndflow as nd
 from ndflow.engine._scheduler import scheduler
 from ndflow.ops import writes
-from ndflow.ops.native import relay
+from ndflow.ops.native import cache, relay
 from tests.helpers import (
     DEADLINE,
     Dropped,
@@ -210,3 +210,28 @@ def test_a_cancellation_while_a_relay_is_planned_drops_the_followers(lengths, mo
         request()
     assert_cancelled(*arrays)
     assert not lengths
+
+
+def test_a_relay_adds_little_scratch_memory(gate, lengths):
+    def reverse(u):
+        for k in range(12):
+            u[k:] = u[k:][::-1] * 0.5
+        return u
+
+    host = np.arange(600_000.0)
+    reverse(nd.array(host)).wait_to_read(DEADLINE)  # It compiles the kernels.
+    u = reverse(gate.hold(host))
+    let_run(gate)
+    assert_same(u, reverse(host.copy()))
+    assert lengths == []
+
+
+def test_a_relay_compiles_nothing_for_its_followers(gate, lengths, monkeypatch):
+    monkeypatch.setattr(cache, "_kernels", {})
+    u = gate.hold(HOST)
+    u += 1
+    u += 1
+    u *= 2
+    let_run(gate)
+    assert_same(u, (HOST + 1 + 1) * 2)
+    assert lengths == [2]
