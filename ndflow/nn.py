@@ -152,7 +152,7 @@ def batch_norm(
     x, axis = widened(given), as_integer(axis, "batch_norm: axis")
     channels = x.known_shape and x.known_shape[check_axis(axis, x.ndim)]
     for item in running_mean, running_var, weight, bias:
-        shape = item.known_shape if isinstance(item, NDArray) else np.shape(item)
+        shape = item.known_shape if isinstance(item, NDArray) else np.asarray(item).shape
         if shape and not compatible(shape, (channels or None,)):
             raise ValueError(
                 f"batch_norm: x has {channels} channels, but a vector has shape {shape}"

@@ -75,6 +75,9 @@ def test_writes_of_every_kind_of_overlap_keep_their_order(lengths):
             u *= v
             u[::-1] = u - v
 
+    program(nd.array(HOST), nd.array(HOST))  # Only kernels that are compiled can follow.
+    nd.waitall()
+    lengths.clear()
     gate, expected = Gate(), [HOST.copy(), HOST / 2]
     arrays = [gate.hold(host) for host in expected]
     program(*arrays)
