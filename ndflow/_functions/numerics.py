@@ -11,7 +11,7 @@ import numpy as np
 from ndflow._convert import ArrayLike, DTypeLike, optional_dtype
 from ndflow._functions.arranging import atleast_1d
 from ndflow._functions.creation import full, zeros_like
-from ndflow._functions.datatypes import inexact, promoted
+from ndflow._functions.datatypes import promoted
 from ndflow._functions.elementwise import arctan2, isfinite, isnan, multiply, where
 from ndflow._functions.extents import extents, sliced
 from ndflow._functions.shaping import broadcast_to, concat
@@ -117,7 +117,7 @@ def isclose(
     equal_nan: bool = False,
 ) -> NDArray:
     """Tell where `abs(a - b) <= atol + rtol * abs(b)`."""
-    x, y = map(inexact, promoted(a, b))
+    x, y, _ = promoted(a, b, 1.0)
     close = ((abs(x - y) <= atol + rtol * abs(y)) & isfinite(y)) | (x == y)
     return close | (isnan(x) & isnan(y)) if equal_nan else close  # type: ignore[no-any-return]
 

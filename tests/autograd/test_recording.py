@@ -229,7 +229,7 @@ def test_an_unrecorded_change_to_a_recorded_array_is_an_error(write):
         (assign, RuntimeError, "attached cannot be written to while recording"),
         (lambda x: x.__imul__(2), RuntimeError, "attached cannot be written"),
         (write_in_a_loop, RuntimeError, "attached cannot be written"),
-        (lambda x: np.dot(x, x), RuntimeWarning, "none flows through NumPy"),
+        (np.asarray, RuntimeWarning, "none flows through NumPy"),
     ],
 )
 def test_misuse_is_refused(misuse, error, message):

@@ -29,6 +29,7 @@ xp.einsum("ij,kl,kj->il", a, b, a, optimize=True), xp.einsum("ij,ij->i", a, b[:,
 (a + 1j * b).real, (a + 1j * b).imag, xp.angle(a + 1j * b), xp.deg2rad(a), xp.rad2deg(a)
 xp.nextafter(a * 1.0, 9), xp.fmod(a, 3), xp.fmax(n, b), xp.fmin(0, n), xp.nan_to_num(n / (b > 0))
 xp.isclose(a, b, atol=2), xp.isclose(n, n, equal_nan=True), xp.allclose(a, b), xp.array_equal(a, a)
+xp.isclose(a.astype("i1"), 300), xp.nancumprod(n, 0), xp.nanquantile(n, 0.2, method="midpoint")
 xp.array_equal(a, a[1:]), xp.array_equal(n, n, True), xp.diff(a, 2, 0), xp.diff(a > 0, prepend=True)
 a.cumprod(0), xp.cumulative_sum(a, axis=0, include_initial=True), xp.cumulative_prod(a[0])
 xp.searchsorted(xp.sort(a, None), b, "right"), xp.isin(a, b[0]), xp.isin(n, n), xp.argwhere(a > 0)

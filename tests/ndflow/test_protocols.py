@@ -20,6 +20,10 @@ def test_numpys_functions_stay_asynchronous(gate):
     assert_same(results, calls(host), 1e-12)
 
 
+def test_gradients_flow_through_numpys_functions():
+    assert nd.grad(lambda x: np.dot(x, x))(nd.array([1.0, 3])).tolist() == [2, 6]
+
+
 @pytest.mark.parametrize(
     "call",
     [
