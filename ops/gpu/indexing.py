@@ -197,7 +197,14 @@ def boolean_mask(
 
 
 def unique(
-    run: Run, source: DeviceBuffer, *, axis: int | None, index: bool, inverse: bool, counts: bool
+    run: Run,
+    source: DeviceBuffer,
+    *,
+    axis: int | None,
+    index: bool,
+    inverse: bool,
+    counts: bool,
+    equal_nan: bool = True,
 ) -> Steps[Any]:
     card, cupy = run.card, run.cupy
     if axis is not None or source.dtype.kind == "c" or source.size < 2:
@@ -205,10 +212,11 @@ def unique(
     flat = packed(card, sortable(card, source)).reshape(-1)
     order = cupy.argsort(flat)
     ordered = flat[order]
-    # NaNs come last, and count as one value.
     is_first = converted(card, np.array(True), shape=flat.shape)
     differs = apply(card, np.not_equal, ordered[1:], ordered[:-1])
-    copy(card, apply(card, np.greater, differs, apply(card, np.isnan, ordered[:-1])), is_first[1:])
+    if equal_nan:  # NaNs come last, and count as one value.
+        differs = apply(card, np.greater, differs, apply(card, np.isnan, ordered[:-1]))
+    copy(card, differs, is_first[1:])
     (starts,) = yield from nonzero(run, is_first)
     results = [ordered[starts]]
     if index:
