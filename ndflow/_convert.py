@@ -33,6 +33,8 @@ DTypeLike: TypeAlias = Any
 ShapeLike: TypeAlias = Any
 
 NUMBER_TYPES = (bool, int, float, complex)
+# The default of an argument for which None is a value.
+NOT_GIVEN: Any = object()
 
 
 class Handle:

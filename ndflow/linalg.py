@@ -11,22 +11,22 @@ from typing import Any, Literal, NamedTuple, overload
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from ndflow._convert import ArrayLike, DTypeLike, to_values
+from ndflow._convert import NOT_GIVEN, ArrayLike, DTypeLike, to_values
 from ndflow._functions import contractions, matrices
 from ndflow._functions.contractions import cross, tensordot, vecdot
 from ndflow._functions.creation import eye
 from ndflow._functions.datatypes import inexact, promoted
 from ndflow._functions.elementwise import where
-from ndflow._functions.extents import extents, larger, length
+from ndflow._functions.extents import Extent, extents, larger, length
 from ndflow._functions.matrices import matrix_transpose
 from ndflow._functions.norms import matrix_norm, norm, vector_norm
 from ndflow._functions.reductions import matmul
 from ndflow._functions.selection import boolean_mask
 from ndflow._functions.shaping import broadcast_to
-from ndflow._ndarray import NDArray, compute, to_array, to_arrays, wrap
+from ndflow._ndarray import NDArray, compute, known_dtype, to_array, to_arrays, wrap
 from ndflow.ops import dispatch
 from ndflow.ops.families import factorisations
-from ndflow.ops.families.linalg import SOLVE, SVD, SVDVALS
+from ndflow.ops.families.linalg import LSTSQ, PINV, SOLVE, SVD, SVDVALS, computed_in, real_part
 from ndflow.ops.registry import Op
 from ndflow.ops.shapes import differ
 
@@ -60,6 +60,9 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+# What LAPACK takes for an `rcond` that is not between 0 and 1.
+_LAPACK_EPSILON = 2.0**-53
 
 
 class EigResult(NamedTuple):
@@ -140,7 +143,7 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
 def cholesky(a: ArrayLike, /, *, upper: bool = False) -> NDArray:
     """Return the lower triangular L for which `L @ L.conj().mT` is `a`, or else that transpose."""
     if upper:
-        return cholesky(to_array(a).mT).mT
+        return cholesky(to_array(a).mT).mT.copy()
     return compute(factorisations.CHOLESKY, [a])
 
 
@@ -183,15 +186,13 @@ def eigvals(a: ArrayLike) -> NDArray:
     return compute(factorisations.EIGVALS, [a])
 
 
-def _significant(values: NDArray, a: NDArray, rtol: ArrayLike) -> NDArray:
-    """Tell which singular values exceed `rtol` times the greatest. None is the rounding error."""
-    if rtol is None:
-        rtol = larger(*extents(a, (-2, -1))) * float(np.finfo(values.dtype).eps)
-    return values > values[..., :1] * to_arrays(values, rtol)[1][..., None]
+def _rounding_error(a: NDArray) -> Extent:
+    return larger(*extents(a, (-2, -1))) * float(np.finfo(computed_in(known_dtype(a))).eps)
 
 
-def _reciprocals(values: NDArray, kept: NDArray) -> NDArray:
-    return where(kept, 1 / where(kept, values, 1), 0)
+def _count_significant(values: NDArray, rtol: ArrayLike) -> NDArray:
+    """Count the singular values that exceed `rtol` times the greatest."""
+    return (values > values[..., :1] * to_arrays(values, rtol)[1][..., None]).sum(-1)
 
 
 def matrix_rank(
@@ -204,26 +205,24 @@ def matrix_rank(
         return array.any().astype(np.intp)
     values = svd(array, compute_uv=False, hermitian=hermitian)
     if tol is None:
-        return _significant(values, array, rtol).sum(-1)
+        return _count_significant(values, _rounding_error(array) if rtol is None else rtol)
     return (values > to_arrays(values, tol)[1][..., None]).sum(-1)
 
 
-_NOT_GIVEN: Any = object()
-
-
 def pinv(
-    a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = _NOT_GIVEN
+    a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = NOT_GIVEN
 ) -> NDArray:
     """Return the pseudo-inverse, dropping singular values up to `rcond` times the greatest.
 
     That is 1e-15 by default. `rtol` is the standard's name; None there is the rounding error.
     """
-    if rtol is _NOT_GIVEN:
+    if rtol is NOT_GIVEN:
         rtol = 1e-15 if rcond is None else rcond
     elif rcond is not None:
         raise ValueError("pinv: give rcond or rtol, not both")
-    u, s, vh = svd(array := to_array(a), full_matrices=False, hermitian=hermitian)
-    return vh.mT.conj() @ (_reciprocals(s, _significant(s, array, rtol))[..., None] * u.mT.conj())
+    array = to_array(a)
+    operands = to_arrays(array, _rounding_error(array) if rtol is None else rtol)
+    return compute(PINV, operands, hermitian=bool(hermitian))
 
 
 def lstsq(
@@ -235,15 +234,17 @@ def lstsq(
     if matrix.ndim != 2 or targets.ndim not in (1, 2):
         shapes = f"{matrix.known_shape} and {targets.known_shape}"
         raise LinAlgError(f"lstsq: need a matrix, and a vector or a matrix, got shapes {shapes}")
-    u, s, vh = svd(matrix, full_matrices=False)
-    if isinstance(rcond, int | float) and rcond < 0:
-        rcond = float(np.finfo(s.dtype).eps)
-    kept, columns = (
-        _significant(s, matrix, rcond),
-        targets[:, None] if targets.ndim == 1 else targets,
-    )
-    x = vh.mT.conj() @ (_reciprocals(s, kept)[:, None] * (u.mT.conj() @ columns))
-    rank, squares = kept.sum(dtype=np.int32), (abs(columns - matrix @ x) ** 2).sum(0)
+    # As in NumPy, the work is in double precision, and so is the default for `rcond`.
+    dtype = computed_in(matrix.dtype)
+    precise, real = np.result_type(dtype, np.float64), real_part(dtype)
+    matrix, targets = (x.astype(precise, copy=False) for x in (matrix, targets))
+    columns = targets[:, None] if targets.ndim == 1 else targets
+    rtol = to_arrays(matrix, _rounding_error(matrix) if rcond is None else rcond)[1]
+    rtol = where((rtol > 0) & (rtol < 1), rtol, _LAPACK_EPSILON)
+    x, s = map(wrap, dispatch.apply(LSTSQ, to_values([matrix, columns, rtol])))
+    rank = _count_significant(s, rtol).astype(np.int32)
+    squares = (abs(columns - matrix @ x) ** 2).sum(0).astype(real, copy=False)
+    x, s = x.astype(dtype, copy=False), s.astype(real, copy=False)
     is_determined = (rank == length(matrix, 1)) & (length(matrix, 0) > length(matrix, 1))
     residuals = boolean_mask(squares, broadcast_to(is_determined, extents(squares)))
     return x[:, 0] if targets.ndim == 1 else x, residuals, rank, s

@@ -15,10 +15,10 @@ from ndflow.ops import blas
 from ndflow.ops.families.like import extent_of, known_like, reshape_like, sum_like
 from ndflow.ops.families.products import as_matrix
 from ndflow.ops.families.samples import sample
-from ndflow.ops.gradients import Array, Gradient, Pull, nd, partials
+from ndflow.ops.gradients import Array, Gradient, Pull, keeps_inputs, nd, partials
 from ndflow.ops.inference import Known, Rule, dtype_rule, shape_rule
 from ndflow.ops.registry import Op, Sample
-from ndflow.ops.shapes import Extents, FixedShape, broadcast, differ
+from ndflow.ops.shapes import Extents, FixedShape, broadcast, broadcasts_to, differ
 from ndflow.storage.pool import Buffer, DType
 
 # In multiplications for one matrix. From here on, BLAS's threads pay for running alone.
@@ -214,4 +214,98 @@ SVDVALS = define(
     dtype_rule(real_part),
     gradient=partials(_values_gradient),
     samples=_decompositions,
+)
+
+
+# Least squares. Singular values up to `rtol` times the greatest are dropped.
+
+
+def _pinv_shape(a: Extents, rtol: Extents, *, hermitian: bool) -> Extents:
+    stack, rows, columns = matrices(a, square=hermitian)
+    if not broadcasts_to(rtol, stack):
+        raise ValueError(f"tolerances of shape {rtol} do not fit matrices of shape {a}")
+    return (*stack, columns, rows)
+
+
+def _pinv(a: Buffer, rtol: Buffer, *, hermitian: bool) -> Buffer:
+    return np.linalg.pinv(a, rtol, hermitian).astype(computed_in(a.dtype), copy=False)
+
+
+def _through_inverse(g: Array, y: Array, a: Array) -> Array:
+    """As in Golub and Pereyra (1973). Unlike that of the SVD, it allows equal singular values."""
+    rows, columns = (a.known_shape or (None, None))[-2:]
+    if rows is not None and columns is not None and rows < columns:
+        return _through_inverse(g.mT, y.mT, a.mT).mT  # This keeps the square products small.
+    # The last two terms are what leaves the span of the columns, and that of the rows.
+    square = y @ g.mT
+    return (g.mT - a @ square) @ (y @ y.mT) + y.mT @ (square - square @ (y @ a) - square.mT)
+
+
+def _through_dropping(g: Array, a: Array, rtol: Array) -> Array:
+    """Dropped singular values that are not 0 turn the vectors of those that are kept."""
+    u, s, vh = nd.linalg.svd(a, full_matrices=False)
+    is_kept = s > s[..., :1] * rtol[..., None]
+    straddles = is_kept[..., None] != is_kept[..., None, :]
+    larger, smaller = (f(s[..., None], s[..., None, :]) for f in (nd.maximum, nd.minimum))
+    ratio = nd.where(straddles, smaller, 0) / nd.where(straddles, larger, 1)
+    inner = u.mT @ g @ vh.mT
+    return g + u @ (ratio * (ratio * inner + inner.mT) / (1 - ratio * ratio)) @ vh
+
+
+def _pinv_gradient(g: Array, y: Array, a: Array, b: Array, hermitian: bool) -> Array:
+    whole = nd.tril(a) + nd.tril(a, -1).mT if hermitian else a
+    return as_read(_through_dropping(_through_inverse(g, y, whole), whole, b), a, hermitian)
+
+
+def _lstsq_shapes(inputs: Known, outputs: Known) -> tuple[Known, Known]:
+    a, b, rtol = inputs
+    if a is None or b is None:
+        return inputs, outputs
+    if len(a) != 2 or len(b) != 2 or rtol or differ(a[0], b[0]):
+        raise LinAlgError(f"need matrices with as many rows and one tolerance, got shapes {inputs}")
+    return inputs, [(a[1], b[1]), _values_shape(a, hermitian=False)]
+
+
+def _lstsq_dtypes(inputs: Known, outputs: Known) -> tuple[Known, Known]:
+    a, b, _ = inputs
+    if a is None or b is None:
+        return inputs, outputs
+    return inputs, [dtype := computed_in(a, b), real_part(dtype)]
+
+
+def _lstsq(a: Buffer, b: Buffer, rtol: Buffer) -> tuple[Buffer, Buffer]:
+    solution, _, _, values = np.linalg.lstsq(a, b, rtol.item())
+    return solution, values
+
+
+def _lstsq_gradient(pull: Pull) -> list[Array]:
+    """The solution is `pinv(a) @ b`, though multiplying that out would lose accuracy."""
+    (dx, ds), (a, b, rtol) = pull.grads, pull.inputs
+    y = nd.linalg.pinv(a, rtol)
+    results = [None, known_like(y.mT @ dx, b), None]
+    if pull.wanted[0]:
+        results[0] = _pinv_gradient(dx @ b.mT, y, a, rtol, False) + _values_gradient(ds, a, False)
+    return results
+
+
+PINV = define(
+    "pinv",
+    _pinv,
+    lambda a, rtol, **attributes: _svd_cost(a),
+    shape_rule(_pinv_shape),
+    dtype_rule(lambda a, rtol, **attributes: computed_in(a)),
+    gradient=partials(_pinv_gradient, None),
+    samples=lambda: [
+        sample(*inputs, 1e-3, **attributes) for inputs, attributes in _decompositions()
+    ],
+)
+LSTSQ = define(
+    "lstsq",
+    _lstsq,
+    lambda a, b, rtol: _svd_cost(a) + math.prod(a) * b[-1],
+    _lstsq_shapes,
+    _lstsq_dtypes,
+    gradient=Gradient(_lstsq_gradient, keeps_inputs),
+    num_outputs=2,
+    samples=lambda: [sample((rows, 3), (rows, 2), 1e-3) for rows in (4, 2, 0)],
 )

@@ -239,6 +239,8 @@ _ENTRIES: list[tuple[str, Entry]] = [
     ("solve", _takes(linalg.SOLVE, 2)),
     ("svd", _takes(linalg.SVD, 1, full_matrices=_flag, hermitian=_flag)),
     ("svdvals", _takes(linalg.SVDVALS, 1, hermitian=_flag)),
+    ("pinv", _takes(linalg.PINV, 2, hermitian=_flag)),
+    ("lstsq", _takes(linalg.LSTSQ, 3)),
     ("inv", _takes(factorisations.INV, 1)),
     ("det", _takes(factorisations.DET, 1)),
     ("slogdet", _takes(factorisations.SLOGDET, 1)),

@@ -88,3 +88,27 @@ def test_a_compiled_loop_may_solve():
 
     expected = np.linalg.solve(MATRIX @ MATRIX, np.ones(3))
     assert_same(iterate(nd.array(MATRIX), nd.ones(3)), expected, 1e-12)
+
+
+def test_lstsq_of_single_precision_keeps_small_singular_values():
+    x = np.linspace(0, 1000, 20_000, dtype="f4")
+    a, b = np.stack([x, np.ones_like(x)], 1), 2 * x + 500 + np.sin(x)
+    assert_same(nd.linalg.lstsq(a, b), np.linalg.lstsq(a, b), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("host", "rcond"),
+    [
+        (np.eye(3), None),
+        (np.linalg.qr(MATRIX).Q[:, :2], None),
+        (np.eye(3, 4), None),
+        (MATRIX * 1.0, 0.5),  # This drops a singular value that is far from 0.
+    ],
+)
+def test_gradients_of_least_squares_allow_equal_and_dropped_singular_values(host, rcond):
+    def function(xp, a):
+        solution = xp.linalg.lstsq(a, np.array([1.0, 2, 4]), rcond)[0]
+        return xp.sin(xp.linalg.pinv(a, rcond) @ MATRIX).sum() + xp.sin(solution).sum()
+
+    (slopes,) = differences(lambda a: function(np, a), [host])
+    np.testing.assert_allclose(nd.grad(lambda a: function(nd, a))(nd.array(host)), slopes, 0, 1e-7)

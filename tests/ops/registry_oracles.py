@@ -140,6 +140,8 @@ _ORACLES = {
         window.offset + np.tensordot(window.strides, np.indices(window.shape), 1)
     ],
     "sum_like": _sum_like,
+    "pinv": np.linalg.pinv,
+    "lstsq": lambda a, b, rtol: np.linalg.lstsq(a, b, rtol.item())[::3],
     "svd": np.linalg.svd,
     "svdvals": lambda x, hermitian: np.linalg.svd(x, compute_uv=False, hermitian=hermitian),
     "swapaxes": lambda x, first, second: x.swapaxes(first, second),
