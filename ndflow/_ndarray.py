@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -26,7 +27,7 @@ from ndflow._convert import (
 from ndflow._leaves import Differentiable
 from ndflow.ops import dispatch
 from ndflow.ops.capture import memory_of
-from ndflow.ops.dtypes import check_dtype
+from ndflow.ops.dtypes import UnsupportedDtype, check_dtype
 from ndflow.ops.families import ordering, reductions, views
 from ndflow.ops.families.elementwise import UFUNCS
 from ndflow.ops.families.indexing import SCATTER_ADD
@@ -34,7 +35,7 @@ from ndflow.ops.gradients import nd
 from ndflow.ops.registry import ElementwiseOp, Op, ViewOp, WriteOp
 from ndflow.ops.shapes import Axes
 from ndflow.ops.sparse.kernels import TOSTYPE
-from ndflow.ops.values import IMMUTABLE, Kind
+from ndflow.ops.values import IMMUTABLE, Kind, Value
 from ndflow.storage.device import Device, choose_device
 from ndflow.storage.pool import DType
 
@@ -100,7 +101,7 @@ class NDArray(Differentiable):
                 f"add.at: the target must be an ndflow array, got {type(self).__name__}"
             )
         key, arrays = _indexing._parse(indices, self.device)
-        addend = dispatch.as_dtype("add.at", to_operands([self, b])[1], self.dtype, self.device)
+        addend = to_arrays(self, b)[1]._value
         # Which elements were written must still be known afterwards.
         arrays = [dispatch.copy(a) if memory_of(a) is memory_of(self._value) else a for a in arrays]
         dispatch.write(SCATTER_ADD, self._value, [addend, *arrays], {"key": key})
@@ -339,19 +340,20 @@ class NDArray(Differentiable):
         """Keep `np.concatenate([x, y])` asynchronous. What ndflow lacks, NumPy does on copies."""
         if not all(issubclass(kind, NDArray | np.ndarray) for kind in types):
             return NotImplemented
-        return _protocols.call(function, arguments, named)
+        return _protocols.call(function, types, arguments, named)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
         """Likewise for `np.exp(x)` and `host + x`."""
+        types, out = list(map(type, inputs)), named.get("out", (None,))[0]
+        if _protocols.are_plain(types) and named.keys() <= {"out"}:
+            with contextlib.suppress(UnsupportedDtype):
+                if method == "__call__" and ufunc in UFUNCS and isinstance(out, NDArray | None):
+                    return apply_elementwise(UFUNCS[ufunc], inputs, out)
+                if method == "at" and ufunc is np.add and isinstance(inputs[0], NDArray):
+                    return NDArray._add_at(*inputs)
         if method == "__call__":
-            out = named.get("out", (None,))[0]
-            if ufunc in UFUNCS and named.keys() <= {"out"} and isinstance(out, NDArray | None):
-                return apply_elementwise(UFUNCS[ufunc], inputs, out)
-            return _protocols.call(
-                ufunc, inputs, named | ({"out": out} if out is not None and ufunc.nout == 1 else {})
-            )
-        if method == "at" and ufunc is np.add and isinstance(inputs[0], NDArray):
-            return NDArray._add_at(*inputs)
+            single = {"out": out} if out is not None and ufunc.nout == 1 else {}
+            return _protocols.call(ufunc, types, inputs, named | single)
         written, name = inputs[:1] if method == "at" else (), f"{ufunc.__name__}.{method}"
         return _protocols.call_on_copies(getattr(ufunc, method), name, inputs, named, written)
 
@@ -384,13 +386,29 @@ def apply_elementwise(
 
 
 def to_array(item: ArrayLike) -> NDArray:
-    return item if isinstance(item, NDArray) else wrap(to_values([item])[0])
+    is_ready = isinstance(item, NDArray) and item._value.kind is not Kind.WEAK
+    return cast(NDArray, item) if is_ready else to_arrays(item)[0]
 
 
 def to_arrays(*items: ArrayLike) -> list[NDArray]:
-    """Host data goes to the device of the arrays among `items`."""
-    pairs = zip(items, to_values(items), strict=True)
-    return [item if isinstance(item, NDArray) else wrap(value) for item, value in pairs]
+    """Host data goes to the device of the arrays among `items`.
+
+    A Python number stops promoting weakly, and so does a placeholder for one.
+    """
+    values = to_values(items)
+
+    def array(item: ArrayLike, value: Value) -> NDArray:
+        if value.kind is Kind.WEAK:
+            device = dispatch.common_device("convert", values)
+            placed = dispatch.as_dtype("convert", value, value.dtype, device)
+            return wrap(placed.with_kind(Kind.SCALAR))
+        return item if isinstance(item, NDArray) else wrap(value)
+
+    return list(map(array, items, values))
+
+
+def scalar_if_0d(array: NDArray) -> NDArray:
+    return array[()] if array.known_shape == () else array
 
 
 def known_dtype(array: NDArray) -> DType:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _WRITTEN = {
     "put_along_axis": "arr",
     "putmask": "a",
 }
+_NO_VALUE = vars(np)["_NoValue"]  # NumPy's mark for an argument that was left out
+_FLAT_SEQUENCES = str, bytes, bytearray, memoryview, range, array.array
 _SUBMODULES = {"numpy.linalg": "linalg", "numpy.fft": "fft"}
 
 
@@ -39,19 +42,39 @@ def _counterpart(module: str, name: str) -> tuple[Callable[..., Any], inspect.Si
     return function, inspect.signature(function)
 
 
-def call(function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+def are_plain(types: Iterable[type]) -> bool:
+    """Tell that none is an array with more to it than its elements, such as a masked one."""
+    return all(
+        kind in (np.ndarray, np.memmap) or not issubclass(kind, np.ndarray) for kind in types
+    )
+
+
+def call(
+    function: Any, types: Iterable[type], arguments: Sequence[Any], named: Mapping[str, Any]
+) -> Any:
     """Call a NumPy function or ufunc that has ndflow arrays among its arguments."""
+    if function in (np.shares_memory, np.may_share_memory):
+        return function(*map(_memory, arguments[:2]), *arguments[2:], **named)
+    named = {name: item for name, item in named.items() if item is not _NO_VALUE}
     found = _counterpart(getattr(function, "__module__", ""), function.__name__)
-    if found and _accepts(found[1], arguments, named):
+    if found and are_plain(types) and _accepts(found[1], arguments, named):
         try:
             return found[0](*arguments, **named)
-        except NotImplementedError:  # It lacks an option, such as a mode of `pad`.
+        except NotImplementedError:  # It lacks a dtype or an option, such as a mode of `pad`.
             pass
     first = _WRITTEN.get(function.__name__)
     if function is np.nan_to_num and not named.get("copy", (*arguments, True, True)[1]):
         first = "x"
     written = [] if first is None else [arguments[0] if arguments else named[first]]
     return call_on_copies(function, function.__name__, arguments, named, written)
+
+
+def _memory(item: Any) -> Any:
+    """Return an array's own memory, only for its address: a copy would overlap with nothing."""
+    if not isinstance(item, Handle):
+        return item
+    with sys.modules["ndflow"].access(item) as (buffer,):
+        return buffer
 
 
 def _accepts(
@@ -61,7 +84,7 @@ def _accepts(
         out = signature.bind(*arguments, **named).arguments.get("out")
     except TypeError:
         return False
-    return out is None or isinstance(out, Handle)
+    return isinstance(out, Handle | None) and not any(item is _NO_VALUE for item in arguments)
 
 
 def _outputs(function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -87,8 +110,8 @@ def call_on_copies(
     copies: dict[int, Any] = {}
 
     def on_host(item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(on_host, item))
+        if isinstance(item, Sequence) and not isinstance(item, _FLAT_SEQUENCES):
+            return (tuple if isinstance(item, tuple) else list)(map(on_host, item))
         if isinstance(item, Handle) and id(item) not in copies:
             copies[id(item)] = np.asarray(item)
         return copies.get(id(item), item)
@@ -96,10 +119,20 @@ def call_on_copies(
     result = function(*map(on_host, arguments), **{k: on_host(v) for k, v in named.items()})
     for target in targets:
         target[...] = copies[id(target)]
+    _protect_views(result, list(copies.values()))
     originals = {id(copies[id(target)]): target for target in targets}
     if type(result) is tuple:
         return tuple(originals.get(id(item), item) for item in result)
     return originals.get(id(result), result)
+
+
+def _protect_views(result: Any, copies: Sequence[Any]) -> None:
+    """A write to a view of a copy would never reach the array, so it must be refused."""
+    if isinstance(result, list | tuple):
+        for item in result:
+            _protect_views(item, copies)
+    elif isinstance(result, np.ndarray) and any(np.may_share_memory(result, x) for x in copies):
+        result.flags.writeable = False
 
 
 def _warn(name: str) -> None:

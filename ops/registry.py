@@ -12,6 +12,7 @@ from numpy.exceptions import AxisError
 
 from ndflow.engine._failure import add_note
 from ndflow.engine._site import Site, user_site
+from ndflow.ops.dtypes import UnsupportedDtype
 from ndflow.ops.gradients import Gradient
 from ndflow.ops.inference import Known, Rule, default_storage, dynamic_shape, same_type
 from ndflow.ops.shapes import FixedShape, Shape
@@ -189,7 +190,8 @@ class Call(NamedTuple):
 
 def named(error: Exception, name: str) -> Exception:
     """Return `error` with the op's name in it."""
-    if type(error) in (ValueError, TypeError, IndexError, OverflowError, AxisError, MaskError):
+    plain = ValueError, TypeError, IndexError, OverflowError, AxisError, MaskError, UnsupportedDtype
+    if type(error) in plain:
         return type(error)(f"{name}: {error}").with_traceback(error.__traceback__)
     add_note(error, f"raised while checking a call of '{name}'")
     return error

@@ -10,24 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from ndflow._convert import ArrayLike, holds_array
+from ndflow._convert import NOT_GIVEN, ArrayLike, DTypeLike, holds_array
+from ndflow._functions.checks import required
 from ndflow._functions.creation import arange, full, zeros_like
-from ndflow._functions.elementwise import clip, minimum
+from ndflow._functions.elementwise import clip, isfinite, minimum
 from ndflow._functions.extents import Extent, extents, has_axes, larger, length, sliced
 from ndflow._functions.selection import take
-from ndflow._functions.shaping import broadcast_to, concat, expand_dims, moveaxis
-from ndflow._ndarray import NDArray, compute, to_array, to_arrays
+from ndflow._functions.shaping import broadcast_to, concat, expand_dims, flip, moveaxis
+from ndflow._ndarray import NDArray, compute, known_dtype, to_array, to_arrays
 from ndflow.ops.families.counting import REPEATED_POSITIONS
-from ndflow.ops.families.like import broadcast_like, reshape_like
+from ndflow.ops.families.like import reshape_like
 from ndflow.ops.shapes import Axes, broadcast, check_axis, is_fixed, replace_axis
 
 __all__ = [
     "append",
     "array_split",
+    "ascontiguousarray",
     "atleast_1d",
     "atleast_2d",
     "broadcast_arrays",
     "column_stack",
+    "dstack",
+    "fliplr",
+    "flipud",
+    "hsplit",
     "hstack",
     "meshgrid",
     "pad",
@@ -36,6 +42,7 @@ __all__ = [
     "split",
     "tile",
     "unstack",
+    "vsplit",
     "vstack",
 ]
 
@@ -66,6 +73,11 @@ def hstack(tup: Sequence[ArrayLike]) -> NDArray:
     """Join along the second axis, or vectors end to end."""
     parts = [_with_rank(array, 1) for array in to_arrays(*tup)]
     return concat(parts, 1 if parts and parts[0].ndim > 1 else 0)
+
+
+def dstack(tup: Sequence[ArrayLike]) -> NDArray:
+    """Join along the third axis, with vectors as rows."""
+    return concat([x if x.ndim > 2 else _with_rank(x, 2)[..., None] for x in to_arrays(*tup)], 2)
 
 
 def column_stack(tup: Sequence[ArrayLike]) -> NDArray:
@@ -102,26 +114,58 @@ def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[NDArr
     parts = array_split(array, indices_or_sections, axis)
     if has_axes(indices_or_sections):
         return parts
-    total = length(array, axis)
+    total, sections = length(array, axis), len(parts)
+    message = f"split: axis {axis} of {array.known_shape} has no equal division in {sections}"
     if isinstance(total, int):
-        if total % len(parts):
-            raise ValueError(f"split: {total} has no equal division in {len(parts)} sections")
+        required(array, total % sections == 0, message)
         return parts
-    # If the length turns out not to divide, this reshape fails, and with it every part.
-    axis = check_axis(axis, array.ndim)
-    grouped = array.reshape(replace_axis(extents(array), axis, len(parts), total // len(parts)))
-    return list(unstack(grouped, axis=axis))
+    # If the length turns out not to divide, the cuts fail, and with them every part.
+    each = required(total // sections, total % sections == 0, message)
+    return array_split(array, [i * each for i in range(1, sections)], axis)
+
+
+def hsplit(ary: ArrayLike, indices_or_sections: Any) -> list[NDArray]:
+    """Like `split`, along the second axis, or a vector's only one."""
+    array = to_array(ary)
+    return split(array, indices_or_sections, 1 if array.ndim > 1 else 0)
+
+
+def vsplit(ary: ArrayLike, indices_or_sections: Any) -> list[NDArray]:
+    """Like `split`, along the first of two or more axes."""
+    if (array := to_array(ary)).ndim < 2:
+        raise ValueError(f"vsplit: need two or more axes, got shape {array.known_shape}")
+    return split(array, indices_or_sections)
+
+
+def flipud(m: ArrayLike) -> NDArray:
+    """Reverse the first axis, as a view."""
+    return flip(m, 0)
+
+
+def fliplr(m: ArrayLike) -> NDArray:
+    """Reverse the second axis, as a view."""
+    return flip(m, 1)
+
+
+def ascontiguousarray(a: ArrayLike, dtype: DTypeLike = None) -> NDArray:
+    """Return a C-contiguous array with at least one axis, copying only if it must."""
+    array = _with_rank(a, 1)
+    array = array if dtype is None else array.astype(dtype, copy=False)
+    return array if array._value.is_contiguous() else array.copy()
 
 
 def broadcast_arrays(*args: ArrayLike) -> tuple[NDArray, ...]:
-    """Return the arrays in their common shape. Those that had to stretch are read-only."""
+    """Return the arrays in their common shape, as views.
+
+    Those that had to stretch are read-only, and so are all while a shape depends on data.
+    """
     arrays = to_arrays(*args)
     shapes = [array.known_shape for array in arrays]
     if all(map(is_fixed, shapes)):
         shape = broadcast(*(array.shape for array in arrays))
         return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
     model = functools.reduce(operator.or_, (zeros_like(array, bool) for array in arrays))
-    return tuple(broadcast_like(array, model) for array in arrays)
+    return tuple(broadcast_to(array, extents(model)) for array in arrays)
 
 
 def meshgrid(*xi: ArrayLike, sparse: bool = False, indexing: str = "xy") -> tuple[NDArray, ...]:
@@ -200,26 +244,60 @@ _SOURCES: dict[str, Callable[[NDArray, Extent], NDArray]] = {
 }
 
 
+def _width(item: Any) -> Extent:
+    message = "pad: the widths must be integers, 0 or more"
+    if isinstance(item, NDArray) and known_dtype(item).kind in "iu":
+        return required(item.astype(np.intp), item >= 0, message)
+    if np.asarray(item).dtype.kind not in "iu" or item < 0:
+        raise ValueError(f"{message}, got {item!r}")
+    return int(item)
+
+
+def _width_pairs(pad_width: Any, rank: int) -> list[tuple[Extent, Extent]]:
+    """NumPy would read the arrays among the widths, so it broadcasts only their numbers."""
+    widths: list[Extent] = []
+
+    def numbered(item: Any) -> Any:
+        if has_axes(item) and not isinstance(item, str):
+            return list(map(numbered, item))
+        widths.append(_width(item))
+        return len(widths) - 1
+
+    return [(widths[i], widths[j]) for i, j in np.broadcast_to(numbered(pad_width), (rank, 2))]
+
+
 def pad(
-    array: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0
+    array: ArrayLike,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: ArrayLike = NOT_GIVEN,
 ) -> NDArray:
-    """Extend each axis. The modes are "constant", "edge", "wrap", "reflect" and "symmetric"."""
+    """Extend each axis. The modes are "constant", "edge", "wrap", "reflect" and "symmetric".
+
+    A width may be a 0-d array. The constant is 0 by default.
+    """
     if mode != "constant" and mode not in _SOURCES:
         raise NotImplementedError(f"pad: mode must be 'constant' or one of {list(_SOURCES)}")
-    result = source = to_array(array)
-    widths = np.broadcast_to(pad_width, (source.ndim, 2))
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise ValueError(f"pad: the widths must be integers, 0 or more, got {pad_width}")
-    values = broadcast_to(to_arrays(source, constant_values)[1], widths.shape)
-    for axis, (before, after) in enumerate(widths.tolist()):
+    if isinstance(pad_width, dict):
+        raise NotImplementedError("pad: give a pair of widths for each axis, not a dict")
+    if mode != "constant" and constant_values is not NOT_GIVEN:
+        raise ValueError(f"pad: mode {mode!r} takes no constant_values")
+    source, values = to_arrays(array, 0 if constant_values is NOT_GIVEN else constant_values)
+    if known_dtype(values).kind == "f" and known_dtype(source).kind in "iu":
+        values = required(values, isfinite(values), "pad: integers cannot be NaN or infinite")
+    result, values = source, broadcast_to(values, (source.ndim, 2))
+    for axis, (before, after) in enumerate(_width_pairs(pad_width, source.ndim)):
+        if type(before) is type(after) is int and before == after == 0:
+            continue
         shape = extents(result)
-        if (before or after) and mode == "constant":
+        if mode == "constant":
             first, last = (
                 full(replace_axis(shape, axis, width), values[axis, side], source.dtype)
                 for side, width in enumerate((before, after))
             )
             result = concat([first, result, last], axis)
-        elif before or after:
+        else:
             index = arange(-before, shape[axis] + after, device=source.device)
             result = take(result, _SOURCES[mode](index, shape[axis]), axis)
     return source.copy() if result is source else result

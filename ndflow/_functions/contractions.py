@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndflow._convert import ArrayLike
+from ndflow._functions.checks import required
 from ndflow._functions.datatypes import promoted
 from ndflow._functions.extents import count, extents, length
 from ndflow._functions.matrices import diagonal
 from ndflow._functions.shaping import broadcast_to, expand_dims, moveaxis, stack
-from ndflow._ndarray import NDArray, to_arrays
-from ndflow.ops.shapes import check_axes, differ, is_fixed
+from ndflow._ndarray import NDArray, read_only, scalar_if_0d, to_arrays
+from ndflow.ops.shapes import check_axes, is_fixed
 
 __all__ = ["cross", "dot", "einsum", "inner", "kron", "outer", "tensordot", "vdot", "vecdot"]
 
@@ -38,7 +39,7 @@ def _contract(a: NDArray, b: NDArray, batch: int, summed: int) -> NDArray:
     b = b.reshape((*right[:batch], math.prod(other), math.prod(columns)))
     product = a @ b if summed else a * b
     result = product.reshape((*extents(product, range(batch)), *rows, *columns))
-    return result if result.ndim else result[()]
+    return scalar_if_0d(result)
 
 
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> NDArray:
@@ -76,7 +77,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> NDArray:
     """Return dot products along an axis, with the first conjugated. Other axes broadcast."""
     left, right = (moveaxis(array, axis, -1) for array in to_arrays(x1, x2))
     result = (left.conj()[..., None, :] @ right[..., None])[..., 0, 0]
-    return result if result.ndim else result[()]
+    return scalar_if_0d(result)
 
 
 def outer(a: ArrayLike, b: ArrayLike) -> NDArray:
@@ -98,6 +99,8 @@ def kron(a: ArrayLike, b: ArrayLike) -> NDArray:
 def cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> NDArray:
     """Return cross products of vectors with three elements, which lie along `axis`."""
     u, v = (moveaxis(array, axis, -1) for array in to_arrays(a, b))
+    if any(type(n := length(x, -1)) is int and n == 2 for x in (u, v)):
+        raise NotImplementedError("cross: need vectors of 3; append a 0 to those of 2")
     if any(type(n := length(x, -1)) is int and n != 3 for x in (u, v)):
         raise ValueError(f"cross: need vectors of 3, got {u.known_shape} and {v.known_shape}")
     u, v = (x.reshape((*extents(x)[:-1], 3)) for x in (u, v))  # It checks an unknown extent.
@@ -119,9 +122,9 @@ class _Term(NamedTuple):
         array, labels = self
         while repeated := [label for label in labels if labels.count(label) > 1]:
             first, second = labels.index(repeated[0]), labels.rindex(repeated[0])
-            if (shape := array.known_shape) and differ(shape[first], shape[second]):
-                raise ValueError(f"einsum: the axes labelled {repeated[0]!r} differ in {shape}")
-            array = diagonal(array, 0, first, second)
+            is_square = length(array, first) == length(array, second)
+            message = f"einsum: the axes labelled {repeated[0]!r} differ in {array.known_shape}"
+            array = required(diagonal(array, 0, first, second), is_square, message)
             labels = labels[:first] + labels[first + 1 : second] + labels[second + 1 :]
             labels += repeated[0]
         if dropped := tuple(axis for axis, label in enumerate(labels) if label not in needed):
@@ -174,8 +177,9 @@ def _product_size(terms: Sequence[_Term], needed: str) -> int:
 
 
 def einsum(subscripts: str, /, *operands: ArrayLike, optimize: bool | str = False) -> NDArray:
-    """Sum products as the subscripts say, such as "ij,jk->ik". The result is never a view.
+    """Sum products as the subscripts say, such as "ij,jk->ik".
 
+    Where NumPy gives a view, the result is a read-only copy.
     Operands are multiplied in pairs, from the left. With `optimize`, the next operand is always
     the one that gives the smallest product.
     """
@@ -193,4 +197,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike, optimize: bool | str = Fals
         needed = needed_after(best)
         total = _multiply(total, rest.pop(best), needed)
     array = total.keeping(result).ordered(result)
-    return array[()] if not result else array.copy() if is_alone else array
+    if is_alone and result:
+        is_rearranged = set(total.labels) == set(result)
+        return read_only(array.copy()) if is_rearranged else array.copy()
+    return scalar_if_0d(array)

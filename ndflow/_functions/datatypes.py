@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from ndflow._convert import NUMBER_TYPES, ArrayLike, DTypeLike, holds_array
 from ndflow._ndarray import NDArray, known_dtype, to_array, to_arrays, wrap
 from ndflow.ops import dispatch
 from ndflow.ops.autograd.shapes import MOST_AXES
-from ndflow.ops.shapes import FixedShape, check_axes
-from ndflow.ops.values import Kind
+from ndflow.ops.shapes import Axes, FixedShape, check_axes
+from ndflow.ops.values import IMMUTABLE, Kind
 from ndflow.storage.device import Device, choose_device, devices
 from ndflow.storage.pool import DType
 
@@ -21,6 +22,7 @@ __all__ = [
     "finfo",
     "iinfo",
     "iscomplexobj",
+    "isscalar",
     "ndim",
     "result_type",
     "shape",
@@ -66,6 +68,13 @@ def iscomplexobj(x: ArrayLike) -> bool:
     return known_dtype(_described(x)).kind == "c"
 
 
+def isscalar(element: Any) -> bool:
+    """Tell whether this is a scalar to NumPy, or the immutable 0-d array that stands for one."""
+    return (
+        element._value.kind in IMMUTABLE if isinstance(element, NDArray) else np.isscalar(element)
+    )
+
+
 def ndim(a: ArrayLike) -> int:
     """Return the number of axes."""
     return int(_described(a).ndim)
@@ -76,16 +85,19 @@ def shape(a: ArrayLike) -> FixedShape:
     return tuple(_described(a).shape)
 
 
-def size(a: ArrayLike, axis: int | None = None) -> Any:
-    """Return the number of elements, in all or along an axis. It waits as `shape` does."""
+def size(a: ArrayLike, axis: Axes = None) -> Any:
+    """Return the number of elements, in all or along axes. It waits as `shape` does."""
     array = _described(a)
-    return array.size if axis is None else array.shape[check_axes(axis, array.ndim)[0]]
+    if axis is None:
+        return array.size
+    return math.prod(array.shape[each] for each in check_axes(axis, array.ndim))
 
 
 def promoted(*items: ArrayLike) -> list[NDArray]:
     """Return arrays of one dtype, on one device. Python's numbers promote weakly."""
     arrays = to_arrays(*(0 if type(item) in NUMBER_TYPES else item for item in items))
-    operands = [x if type(x) in NUMBER_TYPES else y for x, y in zip(items, arrays, strict=True)]
+    pairs = zip(items, arrays, strict=True)
+    operands = [x if type(x) in (NDArray, *NUMBER_TYPES) else y for x, y in pairs]
     dtype, device = result_type(*operands), arrays[0].device
     values = (x._value if isinstance(x, NDArray) else x for x in operands)
     converted = (wrap(dispatch.as_dtype("convert", x, dtype, device)) for x in values)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast, overload
 
 import numpy as np
 
-from ndflow._convert import ArrayLike, to_operands, to_value
+from ndflow._convert import NOT_GIVEN, ArrayLike, to_operands, to_value
 from ndflow._functions.selection import nonzero
 from ndflow._ndarray import NDArray, apply_elementwise, compute, wrap
 from ndflow._shortcut import shortcut
@@ -126,11 +126,11 @@ trunc = _unary(np.trunc)
 def where(condition: ArrayLike, /) -> tuple[NDArray, ...]: ...
 @overload
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> NDArray: ...
-def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
+def where(condition: ArrayLike, x: ArrayLike = NOT_GIVEN, y: ArrayLike = NOT_GIVEN, /) -> Any:
     """Choose from `x` where `condition` holds, and else from `y`. With neither, it is `nonzero`."""
-    if x is None and y is None:
+    if x is NOT_GIVEN and y is NOT_GIVEN:
         return nonzero(condition)
-    if x is None or y is None:
+    if x is NOT_GIVEN or y is NOT_GIVEN:
         raise ValueError("where: either both or neither of x and y should be given")
     return wrap(dispatch.apply_elementwise(WHERE, to_operands([condition, x, y])))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ndflow._functions.creation import arange
 from ndflow._functions.elementwise import maximum, minimum
@@ -30,6 +30,16 @@ def extents(array: NDArray, axes: Iterable[int] | None = None) -> tuple[Extent, 
 
 def count(array: NDArray, axes: Iterable[int] | None = None) -> Extent:
     return math.prod(extents(array, axes))
+
+
+def are_equal(first: Sequence[Extent], second: Sequence[Extent]) -> NDArray | bool:
+    """Compare two shapes. The answer is a plain bool if the known extents settle it."""
+    answer: Any = len(first) == len(second)
+    for m, n in zip(first, second, strict=False):
+        if answer is False or (is_equal := m == n) is False:
+            return False
+        answer = answer & is_equal
+    return cast("NDArray | bool", answer)
 
 
 def larger(a: Extent, b: Extent) -> Extent:

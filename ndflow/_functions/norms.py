@@ -54,7 +54,7 @@ def vector_norm(
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> NDArray:
     """Return a norm of each matrix: "fro", "nuc", or 1, 2, infinity or their negatives."""
     array = inexact(x)
-    if ord == "fro":
+    if ord in ("fro", "f"):
         return vector_norm(array, axis=(-2, -1), keepdims=keepdims)
     if ord in ("nuc", 2, -2):
         values = compute(SVDVALS, [array], hermitian=False)

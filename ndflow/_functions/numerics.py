@@ -10,14 +10,23 @@ import numpy as np
 
 from ndflow._convert import ArrayLike, DTypeLike, optional_dtype
 from ndflow._functions.arranging import atleast_1d
-from ndflow._functions.creation import full, zeros_like
+from ndflow._functions.creation import full, linspace, zeros_like
 from ndflow._functions.datatypes import promoted
-from ndflow._functions.elementwise import arctan2, isfinite, isnan, multiply, where
-from ndflow._functions.extents import extents, sliced
+from ndflow._functions.elementwise import arctan2, isfinite, isnan, multiply, power, where
+from ndflow._functions.extents import extents, has_axes, sliced
 from ndflow._functions.shaping import broadcast_to, concat
-from ndflow._ndarray import NDArray, compute, known_dtype, read_only, to_array, to_arrays
+from ndflow._ndarray import (
+    NDArray,
+    compute,
+    known_dtype,
+    read_only,
+    scalar_if_0d,
+    to_array,
+    to_arrays,
+)
 from ndflow.ops.families.numerics import CUMPROD, FMOD, IMAG, NEXTAFTER
 from ndflow.ops.shapes import check_axis, compatible, is_fixed, replace_axis
+from ndflow.storage.device import Device
 
 __all__ = [
     "allclose",
@@ -27,15 +36,18 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "deg2rad",
+    "degrees",
     "diff",
     "fmax",
     "fmin",
     "fmod",
     "imag",
     "isclose",
+    "logspace",
     "nan_to_num",
     "nextafter",
     "rad2deg",
+    "radians",
     "real",
 ]
 
@@ -56,8 +68,8 @@ def imag(val: ArrayLike) -> NDArray:
 
 def angle(z: ArrayLike, deg: bool = False) -> NDArray:
     """Return the angle of complex numbers, in radians or in degrees."""
-    radians = arctan2(imag(z), real(z))
-    return rad2deg(radians) if deg else radians
+    angles = arctan2(imag(z), real(z))
+    return rad2deg(angles) if deg else angles
 
 
 def deg2rad(x: ArrayLike, /) -> NDArray:
@@ -68,6 +80,26 @@ def deg2rad(x: ArrayLike, /) -> NDArray:
 def rad2deg(x: ArrayLike, /) -> NDArray:
     """Convert radians to degrees."""
     return multiply(x, 180 / math.pi)
+
+
+radians, degrees = deg2rad, rad2deg
+
+
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: Any = 50,
+    endpoint: bool = True,
+    base: float = 10.0,
+    dtype: DTypeLike = None,
+    *,
+    device: Device | None = None,
+) -> NDArray:
+    """Return `base` to the power of each number of `linspace`."""
+    if has_axes(base):
+        raise NotImplementedError("logspace: base must be a single number")
+    powers = power(base, linspace(start, stop, num, endpoint, device=device))
+    return powers if dtype is None else powers.astype(dtype, copy=False)
 
 
 def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
@@ -83,13 +115,13 @@ def fmod(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
 def fmax(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     """Like `maximum`, but NaN only where both are."""
     a, b = promoted(x1, x2)
-    return where((a >= b) | isnan(b), a, b)
+    return scalar_if_0d(where((a >= b) | isnan(b), a, b))
 
 
 def fmin(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     """Like `minimum`, but NaN only where both are."""
     a, b = promoted(x1, x2)
-    return where((a <= b) | isnan(b), a, b)
+    return scalar_if_0d(where((a <= b) | isnan(b), a, b))
 
 
 def nan_to_num(
@@ -102,11 +134,11 @@ def nan_to_num(
         a, b = (nan_to_num(f(array), nan=nan, posinf=posinf, neginf=neginf) for f in (real, imag))
         return a + b * 1j
     if dtype.kind != "f":
-        return array.copy()
+        return scalar_if_0d(array.copy())
     most = np.finfo(dtype).max
     high, low = most if posinf is None else posinf, -most if neginf is None else neginf
     finite = where(array == np.inf, high, where(array == -np.inf, low, array))
-    return where(isnan(array), nan, finite).astype(dtype, copy=False)
+    return scalar_if_0d(where(isnan(array), nan, finite).astype(dtype, copy=False))
 
 
 def isclose(

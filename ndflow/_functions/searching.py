@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ndflow._convert import ArrayLike
+from ndflow._functions.checks import required
 from ndflow._functions.datatypes import promoted
-from ndflow._functions.extents import positions
+from ndflow._functions.elementwise import where
+from ndflow._functions.extents import length, positions
 from ndflow._functions.selection import nonzero, sort, take, unique
 from ndflow._functions.shaping import stack
 from ndflow._ndarray import NDArray, compute, known_dtype, to_array, to_arrays
@@ -15,6 +17,7 @@ from ndflow.ops.shapes import check_axis
 
 __all__ = [
     "argwhere",
+    "digitize",
     "flatnonzero",
     "isin",
     "searchsorted",
@@ -71,12 +74,29 @@ def searchsorted(
     return compute(SEARCHSORTED, [a if sorter is None else take(a, sorter, 0), v], side=side)
 
 
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> NDArray:
+    """Return the bin of each of `x`, between edges that rise or fall."""
+    values, edges = to_arrays(x, bins)
+    if known_dtype(values).kind == "c":
+        raise TypeError("digitize: complex numbers have no order; take the real part or abs")
+    rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
+    found = searchsorted(where(rises, edges, edges[::-1]), values, "left" if right else "right")
+    found = where(rises, found, length(edges, 0) - found)
+    return required(found, rises | falls, "digitize: the bins must only rise or only fall")
+
+
 def isin(element: ArrayLike, test_elements: ArrayLike, *, invert: bool = False) -> NDArray:
     """Tell for each element whether it is among `test_elements`."""
-    needles, haystack = promoted(*to_arrays(element, test_elements))
+    needles, haystack = to_arrays(element, test_elements)
+    can_match = needles == needles  # NaN sorts, but equals nothing.
+    if {known_dtype(needles).kind, known_dtype(haystack).kind} == {"i", "u"}:
+        # With uint64 they would promote to floats, which round. No negative one can match.
+        can_match, haystack = needles >= 0, haystack.reshape(-1)
+        needles, haystack = needles.astype("uint64"), haystack[haystack >= 0].astype("uint64")
+    needles, haystack = promoted(needles, haystack)
     ordered = sort(haystack, None)
     found = searchsorted(ordered, needles) < searchsorted(ordered, needles, "right")
-    found = found & (needles == needles)  # NaN sorts, but equals nothing.
+    found = found & can_match
     return ~found if invert else found
 
 

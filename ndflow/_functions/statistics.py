@@ -12,16 +12,29 @@ from ndflow._functions.arranging import atleast_2d
 from ndflow._functions.checks import required
 from ndflow._functions.creation import full, linspace, zeros
 from ndflow._functions.datatypes import inexact, result_type
-from ndflow._functions.elementwise import add, ceil, clip, floor, isfinite, isnan, rint, sqrt, where
-from ndflow._functions.extents import count, extents, has_axes, length, smaller
+from ndflow._functions.elementwise import (
+    add,
+    ceil,
+    clip,
+    floor,
+    isfinite,
+    isnan,
+    minimum,
+    rint,
+    sqrt,
+    where,
+)
+from ndflow._functions.extents import are_equal, count, extents, has_axes, length, smaller
 from ndflow._functions.matrices import diagonal
 from ndflow._functions.numerics import diff
 from ndflow._functions.searching import searchsorted, take_along_axis
 from ndflow._functions.selection import sort
 from ndflow._functions.shaping import broadcast_to, concat, expand_dims, moveaxis
-from ndflow._ndarray import NDArray, compute, known_dtype, to_array, to_arrays
+from ndflow._ndarray import NDArray, compute, known_dtype, scalar_if_0d, to_array, to_arrays
 from ndflow.ops.families.counting import BINCOUNT, WEIGHTED_BINCOUNT
-from ndflow.ops.shapes import Axes, check_axes, compatible
+from ndflow.ops.shapes import Axes, check_axes
+from ndflow.ops.values import Kind
+from ndflow.storage.pool import DType
 
 __all__ = [
     "average",
@@ -60,6 +73,16 @@ def _sorted_lines(array: NDArray, axes: tuple[int, ...]) -> NDArray:
     return concat([lines, filler], -1)
 
 
+def _interpolate(lines: NDArray, place: NDArray, last: NDArray, dtype: DType) -> NDArray:
+    """Even a place on a sample lies between two, so that the result has a slope there."""
+    below = clip(minimum(place.astype(np.intp), last - 1), 0)
+    low, high = (take_along_axis(lines, index) for index in (below, minimum(below + 1, last)))
+    weight, gap = (place - below).astype(dtype), high - low
+    is_on_sample = (weight == 0) | (weight == 1) | (low == high)
+    gap = where(is_on_sample & ~isfinite(gap), 0, gap)
+    return where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+
+
 def _quantile(
     a: ArrayLike, q: ArrayLike, axis: Axes, method: str, keepdims: bool, *, skips_nan: bool
 ) -> NDArray:
@@ -71,26 +94,29 @@ def _quantile(
     array, fractions = to_arrays(a, q)
     if known_dtype(array).kind == "c":
         raise TypeError("quantile: complex numbers have no order; take the real part or abs")
-    interpolates = method in ("linear", "midpoint")
+    # As in NumPy, the integers 0 and 1 pick an element, which keeps its dtype.
+    interpolates = method == "midpoint" or (method == "linear" and fractions.dtype.kind == "f")
     array, axes = inexact(array) if interpolates else array, check_axes(axis, array.ndim)
     lines = _sorted_lines(array, axes)
     valid = (~isnan(lines)).sum(-1, keepdims=True)
-    last, flat = clip(valid - 1, 0), fractions.reshape(-1).astype(float)
-    place = _METHODS[method](last * required(flat, (flat >= 0) & (flat <= 1), _OUT_OF_RANGE))
-    result = take_along_axis(lines, floor(place).astype(np.intp))
+    last, flat = clip(valid - 1, 0), inexact(fractions.reshape(-1))
+    flat = required(flat, (flat >= 0) & (flat <= 1), _OUT_OF_RANGE)
+    # The position is rounded to the dtype of `q`, as in NumPy, so it may pass the end.
+    place = _METHODS[method]((last * flat).astype(flat.dtype, copy=False))
+    place = where(place > last, last, place)
     if interpolates:
-        above = take_along_axis(lines, ceil(place).astype(np.intp))
-        weight = place - floor(place)
-        weight = weight.astype(array.dtype if type(q) in NUMBER_TYPES else result_type(array, flat))
-        gap = above - result
-        between = where(weight < 0.5, result + gap * weight, above - gap * (1 - weight))
-        result = where((weight == 0) | (above == result), result, between)
+        is_weak = type(q) in NUMBER_TYPES or (isinstance(q, NDArray) and q._value.kind is Kind.WEAK)
+        result = _interpolate(
+            lines, place, last, array.dtype if is_weak else result_type(array, flat)
+        )
+    else:
+        result = take_along_axis(lines, place.astype(np.intp))
     if not skips_nan and lines.dtype.kind == "f":
         result = where(isnan(lines[..., -1:]), np.nan, result)
-    result = moveaxis(result, -1, 0)
+    result = moveaxis(result, -1, 0).copy()
     result = expand_dims(result, tuple(axis + 1 for axis in axes)) if keepdims else result
     result = result.reshape((*extents(fractions), *extents(result)[1:]))
-    return result if result.ndim else result[()]
+    return scalar_if_0d(result)
 
 
 def _fraction(percent: ArrayLike) -> Any:
@@ -141,7 +167,7 @@ def _median(a: ArrayLike, axis: Axes, keepdims: bool, *, skips_nan: bool) -> NDA
     result = where(low == high, low, concat([low, high], -1).mean(-1, keepdims=True))
     result = (result if skips_nan else where(isnan(lines[..., -1:]), np.nan, result))[..., 0]
     result = expand_dims(result, axes) if keepdims else result
-    return result if result.ndim else result[()]
+    return scalar_if_0d(result)
 
 
 def median(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
@@ -168,14 +194,16 @@ def average(
         return to_array(a).mean(axis, keepdims=keepdims)
     array, shares = to_arrays(a, weights)
     array, axes = inexact(array), check_axes(axis, array.ndim)
-    if axis is not None and shares.ndim == len(axes) < array.ndim:
+    is_along_axes = axis is not None and shares.ndim == len(axes) < array.ndim
+    shares = required(
+        shares,
+        are_equal(extents(shares), extents(array, axes if is_along_axes else None)),
+        f"average: weights of shape {shares.known_shape} fit neither the array, of shape "
+        f"{array.known_shape}, nor its axis {axis}",
+    )
+    if is_along_axes:
         padded = expand_dims(shares, tuple(range(shares.ndim, array.ndim)))
         shares = moveaxis(padded, tuple(range(shares.ndim)), axes)
-    elif not compatible(array.known_shape, shares.known_shape):
-        raise ValueError(
-            f"average: weights of shape {shares.known_shape} fit neither the array, of shape "
-            f"{array.known_shape}, nor its axis {axis}"
-        )
     shares = broadcast_to(shares.astype(result_type(array, shares), copy=False), extents(array))
     return (array * shares).sum(axis, keepdims=keepdims) / shares.sum(axis, keepdims=keepdims)
 
@@ -213,6 +241,8 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
     """Count each integer from 0 up, or add up its weights. The length depends on data."""
     if (minlength := operator.index(minlength)) < 0:
         raise ValueError(f"bincount: minlength must be 0 or more, got {minlength}")
+    if isinstance(x, list | tuple) and not x:
+        x = np.zeros(0, np.intp)  # It would otherwise hold floats.
     if weights is None:
         return compute(BINCOUNT, [x], minlength=minlength)
     return compute(WEIGHTED_BINCOUNT, [x, weights], minlength=minlength)
@@ -221,8 +251,8 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
 def _even_edges(values: NDArray, bins: int, ends: tuple[Any, Any] | None) -> NDArray:
     if bins < 1:
         raise ValueError(f"histogram: bins must be 1 or more, got {bins}")
-    values = inexact(values)
     if ends is None:
+        values = inexact(values)
         # With no values, the range is from 0 to 1.
         spare = 2 - 2 * smaller(length(values, 0), 1)
         known = concat([values, linspace(0, 1, spare, dtype=values.dtype, device=values.device)])
@@ -230,9 +260,13 @@ def _even_edges(values: NDArray, bins: int, ends: tuple[Any, Any] | None) -> NDA
         ends = known.min(), known.max()
     elif not holds_array(ends) and not (np.isfinite(ends).all() and ends[0] <= ends[1]):
         raise ValueError(f"histogram: the range must be finite and in order, got {ends}")
-    low, high = (end.astype(values.dtype) for end in to_arrays(values, *ends)[1:])
-    margin = (low == high).astype(values.dtype) / 2
-    return linspace(low - margin, high + margin, bins + 1)
+    # As in NumPy, the edges are computed in the dtype of the ends, and only then rounded.
+    precise, dtype = result_type(*ends, 1.0), result_type(*ends, values, 1.0)
+    low, high = (end.astype(precise) for end in to_arrays(values, *ends)[1:])
+    margin = (low == high).astype(precise) / 2
+    edges = linspace(low - margin, high + margin, bins + 1).astype(dtype, copy=False)
+    message = f"histogram: the range must be finite, in order, and wide enough for {bins} bins"
+    return required(edges, edges[:-1] < edges[1:], message)
 
 
 def histogram(
@@ -245,7 +279,11 @@ def histogram(
     """Return the counts in bins and the bins' edges. `bins` is their number, or the edges."""
     if isinstance(bins, str):
         raise NotImplementedError("histogram: bins must be a number or the edges, not a rule")
-    values = to_array(a).reshape(-1)
+    data, amounts = to_arrays(a, 1 if weights is None else weights)
+    if weights is not None:
+        message = f"histogram: the weights have shape {amounts.known_shape}, not the data's"
+        amounts = required(amounts, are_equal(extents(amounts), extents(data)), message)
+    values = data.reshape(-1)
     if not has_axes(bins):
         edges = _even_edges(values, operator.index(bins), range)
     else:
@@ -253,8 +291,9 @@ def histogram(
         edges = required(edges, edges[:-1] <= edges[1:], "histogram: the edges must increase")
     # The first and the last slot take what lies outside. The last bin includes its right edge.
     slots = searchsorted(edges[:-1], values, "right") + ~(values <= edges[-1])
-    amounts = to_arrays(values, 1 if weights is None else weights)[1].reshape(-1)
-    totals = zeros(length(edges, 0) + 1, amounts.dtype, device=values.device)
-    add.at(totals, slots, amounts)
-    counts = totals[1:-1]
+    dtype = known_dtype(amounts)
+    precise = result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+    totals = zeros(length(edges, 0) + 1, precise, device=values.device)
+    add.at(totals, slots, amounts.reshape(-1))
+    counts = totals[1:-1].astype(dtype, copy=False)
     return counts / diff(edges).astype(float) / counts.sum() if density else counts, edges

@@ -31,7 +31,7 @@ from ndflow.ops.shapes import (
     size_of,
 )
 from ndflow.storage.layout import Layout
-from ndflow.storage.pool import Buffer
+from ndflow.storage.pool import Buffer, DType
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -209,8 +209,16 @@ def _scatter(target: Buffer, value: Buffer, *arrays: Buffer, key: Key) -> None:
     target[numpy_key(key, arrays)] = converted
 
 
+def adds_before_rounding(target: DType, addend: DType) -> bool:
+    """Tell whether converting the addend first would change the sum, as in `3 + int(-0.5)`."""
+    return target.kind in "biu" and addend.kind not in ("b" if target.kind == "b" else "biu")
+
+
 def _scatter_add(target: Buffer, value: Buffer, *arrays: Buffer, key: Key) -> None:
     value, *indices = (a.copy() if np.may_share_memory(a, target) else a for a in (value, *arrays))
+    if adds_before_rounding(target.dtype, value.dtype):
+        np.add.at(target, numpy_key(key, indices), value)
+        return
     value = value.astype(target.dtype, copy=False)
     if Indices not in map(type, key):  # Then no element is picked twice.
         target[numpy_key(key, indices)] += value

@@ -18,6 +18,7 @@ from ndflow.ops.families.indexing import (
     TAKE,
     Indices,
     Mask,
+    adds_before_rounding,
     along,
     numpy_key,
 )
@@ -107,6 +108,8 @@ def scatter(writer: Writer, call: Call, target: Place, value: Place, *arrays: Pl
         else:
             writer.assign((at, row))
 
+    if call.op is SCATTER_ADD and adds_before_rounding(target.dtype, value.dtype):
+        raise Unsuitable(f"native code has no add.at of {value.dtype} to {target.dtype}")
     if value.base == target.base or value.dtype != target.dtype:
         value = writer.copy(value, target.dtype)
     arrays = tuple(writer.copy(x) if x.base == target.base else x for x in arrays)

@@ -48,6 +48,10 @@ xp.linalg.inv(a.T @ a), xp.linalg.det(a.T @ b), *xp.linalg.slogdet(a.T @ a), xp.
 xp.linalg.cholesky(a.T @ a, upper=True), xp.linalg.eigvalsh(a.T @ b, "U"), *xp.linalg.qr(a)
 xp.linalg.matrix_rank(a), xp.linalg.matrix_power(a.T @ b / 9, 5), xp.linalg.lstsq(a, b[:, 0])
 xp.linalg.lstsq(a.T, b.T), xp.linalg.matrix_power(a.T @ a, -1), xp.linalg.svdvals(a)
+xp.hsplit(a, 3), xp.vsplit(a, 2), xp.dstack([a, b]), xp.dstack([a[0], b[0]]), xp.flipud(a)
+xp.fliplr(a), xp.radians(a), xp.degrees(a), xp.logspace(0, 2, 3), xp.ascontiguousarray(a.T)
+xp.digitize(n, [-1, 0, 2]), xp.digitize(a, [2, 0, -1], True), xp.bincount([]), xp.quantile(a, 1)
+xp.pad(a, ((0, (a > 0).sum()), (0, 0))), xp.pad(a, (a > 3).sum(), "wrap"), xp.linalg.norm(a, "f")
 xp.fft.fft(a), xp.fft.ifft(a, 5, 0), xp.fft.rfftn(a), xp.fft.irfft2(a * 1j), xp.fft.hfft(a, axis=0)
 xp.fft.ihfft(a, norm="ortho"), xp.fft.fftshift(a), xp.fft.ifftshift(a, 1), xp.fft.fftfreq(5, 0.1)
 """.strip().splitlines()
@@ -93,10 +97,23 @@ def test_gradients_and_capture(expression):
     ("expression", "error", "message"),
     [
         ("nd.split(a, 3)", ValueError, "no equal division"),
-        ("nd.split(masked(a), 3)[0]", ValueError, "cannot reshape"),
+        ("nd.split(masked(a), 3)[0]", ValueError, "no equal division"),
         ("nd.tensordot(a, a.T)", ValueError, "not aligned"),
         ("nd.tensordot(masked(a), masked(a).T)", ValueError, "cannot broadcast"),
         ("nd.einsum('ii', a)", ValueError, "labelled 'i' differ"),
+        ("nd.einsum('ii', masked(a))", ValueError, "labelled 'i' differ"),
+        ("nd.einsum('ji', a).fill(0)", ValueError, "read-only"),
+        ("nd.broadcast_arrays(masked(a), 1)[0].fill(0)", ValueError, "read-only"),
+        ("nd.fmax(a.sum(), 1).fill(0)", TypeError, "scalar"),
+        ("nd.nan_to_num(a.sum()).fill(0)", TypeError, "scalar"),
+        ("nd.histogram(a, 2, (a.max(), a.min()))[0]", ValueError, "in order"),
+        ("nd.histogram(a, weights=a.T)[0]", ValueError, "weights have shape"),
+        ("nd.average(a, 1, [1])", ValueError, "fit neither"),
+        ("nd.average(masked(a), 0, [1])", ValueError, "fit neither"),
+        ("nd.digitize(a, [0, 2, 1])", ValueError, "only rise or only fall"),
+        ("nd.pad([1], 1, constant_values=np.nan)", ValueError, "cannot be NaN"),
+        ("nd.pad(a, 1, 'edge', constant_values=5)", ValueError, "takes no constant_values"),
+        ("nd.pad(a, nd.array(-1))", ValueError, "widths must be"),
         ("nd.pad(a, -1)", ValueError, "widths must be"),
         ("nd.quantile(a, 2)", ValueError, "in the range"),
         ("nd.quantile(a, nd.array(2))", ValueError, "in the range"),
@@ -118,6 +135,57 @@ def test_bad_input(expression, error, message):
     names = {"nd": nd, "np": np, "masked": masked, "a": nd.array(hosts("f8")["a"])}
     with pytest.raises(error, match=message), nd.scope():
         eval(expression, names).wait_to_read(DEADLINE)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "xp.histogram((np.arange(-40, 41) / 10).astype('f4'), 80, (-4, 4))",
+        "xp.histogram(np.zeros(3, 'f4'), 1, weights=np.float32([2**24, 1, 1]))",
+        "xp.isin([2**62 + 1, -1, 3], np.uint64([2**62 + 2, 2**64 - 1, 3]))",
+        "xp.isin(np.uint64([2**62 + 2, 2**64 - 1, 3]), [2**62 + 1, -1, 3])",
+        "xp.quantile([2**62 + 1], 1)",
+        "xp.percentile(np.arange(101), np.float32(1), method='lower')",
+    ],
+)
+def test_rounding_is_numpys(expression):
+    assert_same(*(eval(expression, {"xp": xp, "np": np}) for xp in (nd, np)))
+
+
+@pytest.mark.parametrize("name", ["quantile", "percentile", "dot", "append", "fmax"])
+def test_a_compiled_float_argument_acts_as_a_python_number(name):
+    host, function = np.float32([1, 2, 4]), getattr(nd, name)
+    assert_same(nd.compile(function)(nd.array(host), 0.3), getattr(np, name)(host, 0.3), 1e-6)
+
+
+def test_a_compiled_pad_fills_up_to_a_length():
+    fill = nd.compile(lambda x: nd.pad(y := x[x > 0], (0, 4 - y.shape[0])))
+    assert fill(nd.array([1, -1, 2])).tolist() == [1, 2, 0, 0]
+
+
+def test_a_quantile_has_a_slope_on_a_sample():
+    slope = nd.grad(lambda q: nd.quantile(nd.arange(5.0), q).sum())
+    assert slope(nd.array([0, 0.5, 1])).tolist() == [4, 4, 4]
+
+
+def test_split_gives_views_of_an_array_of_unknown_length():
+    x = masked(np.zeros((2, 3)))
+    nd.split(x[:, :2], 2)[1].fill(9)
+    assert x.tolist() == [[0, 0, 0], [9, 9, 0]]
+
+
+def test_new_arrays_are_contiguous():
+    for result in nd.percentile(nd.eye(3), [10, 20], 1), nd.linalg.cholesky(nd.eye(3), upper=True):
+        result.ravel().fill(9)
+        assert (result == 9).all()
+
+
+@pytest.mark.parametrize(("dtype", "addend"), [("i8", -0.5), ("u1", -1), ("?", -1)])
+def test_add_at_converts_after_adding(dtype, addend):
+    x, host = nd.full(2, 3).astype(dtype), np.full(2, 3).astype(dtype)
+    nd.add.at(x, [0, 0, 1], addend)
+    np.add.at(host, [0, 0, 1], addend)
+    assert_same(x, host)
 
 
 def test_a_descending_sort_is_stable():

@@ -1,5 +1,6 @@
 """Other libraries, given ndflow's arrays."""
 
+import collections
 import io
 
 import numpy as np
@@ -32,6 +33,18 @@ def test_gradients_flow_through_numpys_functions():
         lambda x: np.sum(x, where=x > 1),
         lambda x: np.block([x, x]),
         np.maximum.accumulate,
+        lambda x: np.where(x > 1, "large", "small"),
+        lambda x: np.where(x > 1, 1, None),
+        lambda x: np.column_stack([["a", "b", "c"], x]),
+        lambda x: np.array_equal(x, None),
+        lambda x: np.zeros_like(x, dtype=object),
+        lambda x: np.take_along_axis(np.array(["a", "b", "c"]), x.argsort(), 0),
+        lambda x: np.pad(x, {0: 2}),
+        lambda x: np.datetime64("2020-01-01") + x.astype(int),
+        lambda x: np.average(np.ma.array([1, 2, 9], mask=[0, 0, 1]), weights=x),
+        lambda x: np.add(x, np.ma.array([1, 2, 9], mask=[0, 0, 1])).mask,
+        lambda x: np.choose(0, np.unique_counts(x)),
+        lambda x: np.choose(0, collections.deque([x, x])),
     ],
 )
 def test_what_ndflow_lacks_is_right_and_warns_once_at_the_callers_line(call):
@@ -57,6 +70,31 @@ def test_what_numpy_writes_reaches_the_array(write):
         result = write(x)
     assert result is (None if write(host) is None else x)
     assert_same(x, host)
+
+
+@pytest.mark.filterwarnings("ignore:ndflow has no such form", "ignore::DeprecationWarning")
+def test_numpy_crosses_vectors_of_two():
+    assert np.cross(nd.array([1, 0]), nd.array([0, 1])) == 1
+
+
+@pytest.mark.parametrize(
+    "view", [np.rot90, lambda x: np.ravel(x, "C"), lambda x: np.dsplit(x[None], 2)[0]]
+)
+def test_a_view_of_numpys_copy_refuses_writes(view):
+    with pytest.warns(RuntimeWarning, match="NumPy waited"):
+        result = view(nd.zeros((2, 2)))
+    with pytest.raises(ValueError, match="read-only"):
+        result.fill(1)
+
+
+def test_numpys_questions_get_true_answers():
+    x = nd.zeros((3, 4))
+    assert np.shares_memory(x, x[1:])
+    assert not np.shares_memory(x[:1], x[1:])
+    assert not np.may_share_memory(x, x.copy())
+    assert np.size(x, (0, 1)) == 12
+    assert np.sum(x, keepdims=np._NoValue).shape == ()
+    assert [nd.isscalar(item) for item in (1, x.sum(), x[0, 0, ...])] == [True, True, False]
 
 
 def test_the_namespace_describes_itself():
@@ -92,6 +130,12 @@ def test_matplotlib_draws_the_same_picture():
         return pixels.getvalue()
 
     assert picture(nd) == picture(np)
+
+
+@pytest.mark.filterwarnings("ignore:ndflow has no such form")
+def test_matplotlib_draws_bars():
+    axes, x = pytest.importorskip("matplotlib.figure").Figure().subplots(), nd.arange(3.0)
+    assert [bar.get_height() for bar in axes.bar(x, x)] == [0, 1, 2]
 
 
 def test_scikit_learn_and_scipy_compute_with_ndflow():
