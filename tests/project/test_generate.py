@@ -1,18 +1,21 @@
 """The GPT-2 example: a tiny model against plain NumPy, and the real one against transformers."""
 
+import importlib
 import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 from scipy import special
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks import decoding
-from examples import gpt2
 from tests.helpers import ROOT
+
+# The `models` extra has no wheels for free-threaded Python.
+save_file = pytest.importorskip("safetensors.numpy").save_file
+tokenizers = pytest.importorskip("tokenizers")
+gpt2 = importlib.import_module("examples.gpt2")
 
 WORDS, WIDTH, HEADS, LAYERS, POSITIONS, END, MOST = 12, 8, 2, 2, 20, 0, 9
 PROMPTS = [[], *([word] for word in range(1, WORDS)), [3, 1, 4, 1, 5], [2, 7]]
@@ -40,8 +43,9 @@ def folder(tmp_path_factory):
     settings |= {"eos_token_id": END, "bos_token_id": END, "layer_norm_epsilon": 1e-5}
     (folder / "config.json").write_text(json.dumps(settings))
     save_file(WEIGHTS, folder / "model.safetensors", {"format": "pt"})
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(WORDS)}, "w1"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(WORDS)}, "w1")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
