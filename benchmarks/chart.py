@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
-WIDTH, ROW_HEIGHT, TOP, BOTTOM = 720, 20, 56, 30
+WIDTH, ROW_HEIGHT, TOP, BOTTOM = 780, 20, 56, 30
 LEFT, UNIT, LONGEST = 170, 320, 1.25  # A ratio of 1 is `UNIT` long. Longer bars are cut.
 MET, MISSED, INK, FAINT = "#3274b5", "#d9771e", "#1f2328", "#d8dee4"
 

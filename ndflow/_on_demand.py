@@ -1,18 +1,12 @@
-"""The public names that are slow to import, and so load at first use.
-
-Invariant: `_importing` is held meanwhile, so a forked child never finds a module half imported.
-"""
+"""The public names that are slow to import, and so load at first use."""
 
 from __future__ import annotations
 
 import importlib
-import os
 import sys
-import threading
 from typing import Any
 
-# A fork takes locks in reverse order of registration, and must take the engine's last.
-import ndflow.engine  # noqa: F401
+from ndflow.ops.loading import importing
 
 _MODULES = {
     "compile": "ndflow._compile",
@@ -34,13 +28,11 @@ _FAMILIES = (
 )
 _CONTROL_GRADIENTS = "ndflow.ops.autograd.branches", "ndflow.ops.autograd.loops"
 
-_importing = threading.RLock()
-
 
 def load(name: str) -> Any:
     if name not in sys.modules["ndflow"].__all__:
         raise AttributeError(f"module 'ndflow' has no attribute {name!r}")
-    with _importing:
+    with importing:
         found = _import(name)
     setattr(sys.modules["ndflow"], name, found)
     return found
@@ -59,11 +51,3 @@ def _import(name: str) -> Any:
 
 def list_names() -> list[str]:
     return sorted({*vars(sys.modules["ndflow"]), *sys.modules["ndflow"].__all__})
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_importing.acquire,
-        after_in_parent=_importing.release,
-        after_in_child=_importing.release,
-    )
