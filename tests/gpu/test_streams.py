@@ -13,7 +13,7 @@ import ndflow as nd
 from ndflow.engine._streams import Launch
 from ndflow.storage.cuda import Stream
 from ndflow.storage.device import card_of
-from tests.helpers import DEADLINE, assert_cancelled, assert_same, fail, notes, until
+from tests.helpers import DEADLINE, assert_cancelled, assert_same, fail, memory_stats, notes, until
 
 pytestmark = pytest.mark.usefixtures("double")
 
@@ -111,15 +111,15 @@ def test_host_data_is_copied_at_the_call():
 @pytest.mark.parametrize("purpose", ["compute", "download"])
 def test_a_dropped_buffer_is_kept_until_the_event_of_its_reader(purpose):
     gc.collect()
-    before = nd.memory_stats(nd.gpu()).in_use
+    before = memory_stats(nd.gpu()).in_use
     x = uploaded()
     with stalled(purpose):
         result = x.sum() if purpose == "compute" else x.to_device(nd.cpu())
         del x
         uploaded(-HOST)
-        until(lambda: nd.memory_stats(nd.gpu()).in_use == before + HOST.nbytes)
+        until(lambda: memory_stats(nd.gpu()).in_use == before + HOST.nbytes)
     result.wait_to_read(DEADLINE)
-    assert nd.memory_stats(nd.gpu()).in_use == before
+    assert memory_stats(nd.gpu()).in_use == before
     assert result.asnumpy().sum() == HOST.sum()
 
 

@@ -73,6 +73,7 @@ def test_what_numpy_writes_reaches_the_array(write):
 
 
 @pytest.mark.filterwarnings("ignore:ndflow has no such form", "ignore::DeprecationWarning")
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) >= "2.5.0", reason="NumPy refuses them")
 def test_numpy_crosses_vectors_of_two():
     assert np.cross(nd.array([1, 0]), nd.array([0, 1])) == 1
 
