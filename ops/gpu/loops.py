@@ -36,7 +36,9 @@ class GpuLoop(LoopKernel):
         for memory, array in enumerate([*parts.arrays, *stacks]):
             # A scalar on the host is passed by value.
             by_value = isinstance(array, View) and isinstance(array.chunk.buffer, np.ndarray)
-            parameters.append(f"{array.dtype.name}{'' if by_value else '*'} array{memory}")
+            is_read = isinstance(array, View) and not any(array is x for x in self.written)
+            kind = f"{'const ' * is_read}{array.dtype.name}*"
+            parameters.append(f"{array.dtype.name if by_value else kind} array{memory}")
             pointers[memory] = f"({'&' * by_value}array{memory})"
         writer = Writer(pointers)
         writer.write(routine.step)
