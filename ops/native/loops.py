@@ -67,7 +67,8 @@ class _Compiled:
         flat = parts.flatten()
         routine, self.shares = flat.routine, 1
         # A group's nodes were checked as it was formed.
-        if is_loop and checked_cost(routine.step) > _LEAST_TO_SHARE:
+        is_long = is_loop and checked_cost(routine.step) > _LEAST_TO_SHARE
+        if is_long and not panels.streams_any(routine.step):
             routine, self.shares = share_rows(hoist(routine), settings.workers_per_queue)
         routine = hoist_inner(panels.arrange(routine))
         routine = fuse(hoist(routine) if is_loop else routine)

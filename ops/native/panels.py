@@ -15,6 +15,7 @@ from ndflow.ops.families.reductions import SUM
 from ndflow.ops.loops.numbers import call
 from ndflow.ops.loops.passes import in_every_block
 from ndflow.ops.loops.statements import (
+    PART,
     Block,
     Fold,
     Map,
@@ -52,10 +53,16 @@ def oriented(product: Product) -> Product:
 
 def is_streamed(product: Product) -> bool:
     """Tell whether few rows meet a large matrix, which is then best read once, as it lies."""
-    _, left, right = product
+    target, left, right = product
+    if any(memory == PART for memory, _ in target.moves):
+        return False  # It adds in another order, which must not follow the number of workers.
     _, terms, columns = right.shape
     is_large = terms <= _MOST_STREAMED and terms * columns * right.dtype.itemsize > _MANY_BYTES
     return is_large and left.shape[1] <= _FEW_ROWS and right.layout.strides[2] == 1
+
+
+def streams_any(block: Block) -> bool:
+    return any(isinstance(x, Product) and is_streamed(oriented(x)) for x in block)
 
 
 def arrange(routine: Routine) -> Routine:

@@ -142,3 +142,17 @@ def test_rows_are_shared_only_if_independent_and_keep_their_bits(case, monkeypat
 def test_a_block_is_bounded_by_its_work_too():
     run = nd.compile(lambda x, w: nd.foreach(lambda r, s: (None, s + r @ w), x, w[0])[1])
     assert "up to 64 steps" in run.explain(nd.empty((999, 4096)), nd.empty((4096, 4096)))
+
+
+@pytest.mark.parametrize("rows", [8, 16])
+def test_shared_rows_keep_their_bits_beside_a_large_matrix(rows):
+    generator = np.random.default_rng(0)
+    data, w = (generator.normal(size=x).astype("f4") for x in [(3, rows, 300), (300, 300)])
+
+    def run(workers):
+        nd.configure(workers=workers)
+        weights = nd.array(w)
+        _, state = nd.foreach(lambda x, h: (None, h @ weights + x), data, data[0])
+        return state.asnumpy().tobytes()
+
+    assert run(1) == run(4)
