@@ -18,12 +18,12 @@ from ndflow.ops.loops.statements import (
     Repeat,
     Routine,
     Statement,
+    accesses,
     expression_of,
     places_in,
     sources,
     targets,
     terms,
-    walk,
 )
 
 # Lowering an expression recurses over it.
@@ -82,11 +82,9 @@ def _invariant_part(routine: Routine, body: Block) -> tuple[Block, Block]:
 
 def fuse(routine: Routine) -> Routine:
     """Compute each elementwise temporary that is read once in the expression that reads it."""
-    statements = *routine.prologue, *routine.step
-    read = [place for statement in walk(statements) for place in sources(statement)]
-    written = targets(statements)
-    uses = Counter(place.base for place in (*read, *written))
-    uses.update(memory for place in (*read, *written) for memory, _ in place.moves)
+    places = accesses((*routine.prologue, *routine.step))
+    uses = Counter(place.base for place in places)
+    uses.update(memory for place in places for memory, _ in place.moves)
     single = {base for base, count in uses.items() if count == 2 and base >= routine.arguments}
     prologue, step = (
         in_every_block(block, lambda block: _fuse_block(block, single))

@@ -190,3 +190,8 @@ def sources(statement: Statement) -> list[Place]:
 
 def targets(block: Iterable[Statement]) -> list[Place]:
     return [x.target for x in walk(block) if isinstance(x, Map | Product | Fold | Repeat)]
+
+
+def accesses(block: Block) -> list[Place]:
+    """Return every place that some statements write or read, once for each time."""
+    return [*targets(block), *(place for x in walk(block) for place in sources(x))]

@@ -33,11 +33,10 @@ from ndflow.ops.loops.statements import (
     Routine,
     Statement,
     Test,
+    accesses,
     places_in,
-    sources,
     targets,
     terms,
-    walk,
 )
 from ndflow.ops.native import loop_sums
 from ndflow.ops.native.cursors import Cursor, Walker
@@ -61,9 +60,8 @@ def _residents(routine: Routine) -> dict[int, int]:
     That is a temporary, or an argument that is used as a whole and shares no memory.
     """
     statements = *routine.prologue, *routine.step
-    written = targets(statements)
-    by_base: dict[int, list[Place]] = {place.base: [] for place in written}
-    for place in *written, *(x for statement in walk(statements) for x in sources(statement)):
+    by_base: dict[int, list[Place]] = {place.base: [] for place in targets(statements)}
+    for place in accesses(statements):
         by_base.get(place.base, []).append(place)
     sizes = {}
     for base, places in by_base.items():
@@ -106,8 +104,7 @@ def _may_join(maps: list[Map], other: Map) -> bool:
 
 
 def _uses(block: Sequence[Statement]) -> Counter[int]:
-    read = (place for statement in walk(block) for place in sources(statement))
-    return Counter(place.base for place in (*targets(block), *read))
+    return Counter(place.base for place in accesses(tuple(block)))
 
 
 def _places_of(maps: Sequence[Map]) -> list[Place]:
