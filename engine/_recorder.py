@@ -15,18 +15,18 @@ import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from time import perf_counter_ns
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
 from ndflow.engine._failure import Cancelled, Failure
 from ndflow.engine._handoff import Span
 from ndflow.engine._operation import Operation, current_span
-from ndflow.engine._site import Site
-from ndflow.engine._variable import Access
+from ndflow.engine._site import Lines, Site, user_frame
+from ndflow.engine._variable import Access, Claim
 
-# What `Access.claim` gives for each access, end to end. It is flat for the sake of the garbage
-# collector, which visits every object of a trace over and over.
-Claims: TypeAlias = tuple[Any, ...]
+Claims: TypeAlias = tuple[Claim, ...]
 
+_span = current_span.get
 _NO_DETAILS: Mapping[str, Any] = {}
 
 
@@ -61,12 +61,13 @@ class Event:
         self.name, self.site, self.device = operation.name, operation.site, operation.device
         self.age, self.role, self.pusher = operation.age, operation.role, operation.pusher
         self.span, self.asynchronous = operation.span, operation.asynchronous
-        self.reads: Claims = ()
-        self.writes: Claims = ()
+        reads: Claims = ()
+        writes: Claims = ()
         for access in operation.reads:
-            self.reads += access.claim()
+            reads += (access.claim(),)
         for access in operation.writes:
-            self.writes += access.claim()
+            writes += (access.claim(),)
+        self.reads, self.writes = reads, writes
         self.thread: threading.Thread | None = None
         self.outcome = "ok"
         self.details = _NO_DETAILS  # what a higher layer has to add, in values that JSON has
@@ -85,7 +86,8 @@ class Event:
 class InlineEvent(Event):
     """An operation that a thread ran without pushing it.
 
-    It is recorded as a plain tuple of these arguments, which takes a third of the time.
+    It is recorded as a plain tuple of these arguments, less the first. The user's line is a code
+    with an offset in it, or a file with a line. The first `reads` of the claims are of reads.
     """
 
     __slots__ = ()
@@ -94,20 +96,23 @@ class InlineEvent(Event):
 
     def __init__(
         self,
+        lines: Lines,
         name: str,
-        site: Site,
+        source: CodeType | str,
+        position: int,
         device: Hashable,
         thread: threading.Thread,
         span: str | None,
         started: int,
         ended: int,
-        reads: Claims,
-        writes: Claims,
+        reads: int,
+        *claims: Claim,
     ) -> None:
-        self.name, self.site, self.device, self.thread, self.span = name, site, device, thread, span
+        self.name, self.device, self.thread, self.span = name, device, thread, span
+        self.site = (source, position) if isinstance(source, str) else lines.site(source, position)
         self.pushed = self.ready = self.started = started
         self.ended = self.finished = ended
-        self.reads, self.writes = reads, writes
+        self.reads, self.writes = claims[:reads], claims[reads:]
         self.age = self.role = self.pusher = -1
         self.asynchronous, self.outcome, self.details, self.spans = False, "ok", _NO_DETAILS, ()
 
@@ -133,14 +138,7 @@ class Sample(NamedTuple):
     size: int
 
 
-class Naming(NamedTuple):
-    """A variable got its name, which the records before this one lack."""
-
-    mark: object
-    name: str
-
-
-Record: TypeAlias = Event | tuple[Any, ...] | Interval | Sample | Naming
+Record: TypeAlias = Event | tuple[Any, ...] | Interval | Sample
 
 
 class _Calling(threading.local):
@@ -152,10 +150,7 @@ calling = _Calling()
 
 
 def claims_of(accesses: Iterable[Access]) -> Claims:
-    claims: Claims = ()
-    for access in accesses:
-        claims += access.claim()
-    return claims
+    return tuple(access.claim() for access in accesses)
 
 
 class Recorder:
@@ -178,23 +173,31 @@ class Recorder:
     def add_inline(
         self,
         name: str,
-        site: Site,
+        site: Site | None,
         device: Hashable,
         started: int,
-        reads: Iterable[Access],
-        writes: Iterable[Access],
-    ) -> None:
+        reads: Sequence[Access],
+        writes: Sequence[Access],
+        depth: int = 1,
+    ) -> int:
+        """Return the time at which it ended. With no `site`, `depth` is for `user_frame`."""
         ended = perf_counter_ns()
-        read: Claims = ()
-        written: Claims = ()
+        source: CodeType | str
+        if site is None:
+            frame = user_frame(depth)
+            source, position = frame.f_code, frame.f_lasti
+        else:
+            source, position = site
+        record: tuple[Any, ...]
+        record = name, source, position, device, calling.thread, _span(), started, ended, len(reads)
         for access in reads:
-            read += access.claim()
+            record += (access.claim(),)
         for access in writes:
-            written += access.claim()
-        thread, span = calling.thread, current_span.get()
+            record += (access.claim(),)
         self.count += 1
         for log in self.logs:
-            log.append((name, site, device, thread, span, started, ended, read, written))
+            log.append(record)
+        return ended
 
     def append(self, record: Record) -> None:
         self.count += 1
@@ -202,5 +205,6 @@ class Recorder:
             log.append(record)
 
 
-def expanded(records: Iterable[Record]) -> list[Event | Interval | Sample | Naming]:
-    return [InlineEvent(*x) if type(x) is tuple else x for x in records]  # type: ignore[misc]
+def expanded(records: Iterable[Record]) -> list[Event | Interval | Sample]:
+    lines = Lines()
+    return [InlineEvent(lines, *x) if type(x) is tuple else x for x in records]  # type: ignore[misc]

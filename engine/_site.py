@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import linecache
-import sys
-from types import CodeType
+from bisect import bisect
+from sys import _getframe
+from types import CodeType, FrameType
 from typing import TypeAlias
 
 Site: TypeAlias = tuple[str, int]
@@ -13,16 +14,41 @@ _MOST_REMEMBERED = 4096
 # Python finds a line by reading the code's table from its start, which in a long script takes
 # longer than a push. The key is a code's id and an offset in it; the value keeps that id taken.
 _sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}
+# By the name of a module. It is a plain dict, which is the quickest to index.
+_is_ours: dict[object, bool] = {}
+
+
+def user_frame(depth: int = 1) -> FrameType:
+    """Return the innermost frame outside ndflow, `depth` or more calls above the caller.
+
+    A frame is slow to look at, so a busy caller skips those that are sure to be ndflow's.
+    """
+    try:
+        frame = _getframe(depth + 1)
+    except ValueError:  # There is no such frame: a thread or an exit handler began in ndflow.
+        frame = _getframe(1)
+    while True:
+        try:
+            if not _is_ours[frame.f_globals["__name__"]]:
+                return frame
+        except KeyError:
+            if not _learn(frame.f_globals.get("__name__")):
+                return frame
+        if (caller := frame.f_back) is None:
+            return frame
+        frame = caller
+
+
+def _learn(module: object) -> bool:
+    if len(_is_ours) >= _MOST_REMEMBERED:
+        _is_ours.clear()
+    is_ours = _is_ours[module] = str(module).startswith("ndflow.")
+    return is_ours
 
 
 def user_site(depth: int = 1) -> Site:
     """Return the file and line of the innermost frame outside ndflow, `depth` or more calls up."""
-    try:
-        frame = sys._getframe(depth)
-    except ValueError:  # There is no such frame: a thread or an exit handler began in ndflow.
-        frame = sys._getframe(1)
-    while _is_ours[frame.f_globals.get("__name__")] and (caller := frame.f_back):
-        frame = caller
+    frame = user_frame(depth)
     code = frame.f_code
     place = id(code), frame.f_lasti
     if (found := _sites.get(place)) is None:
@@ -32,13 +58,19 @@ def user_site(depth: int = 1) -> Site:
     return found[0]
 
 
-class _Modules(dict[object, bool]):
-    def __missing__(self, module: object) -> bool:
-        is_ours = str(module).startswith("ndflow.")
-        return self.setdefault(module, is_ours) if len(self) < _MOST_REMEMBERED else is_ours
+class Lines:
+    """Finds the sites of frames that were noted only by their code and their offset in it."""
 
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[CodeType, list[int], list[Site]]] = {}
 
-_is_ours = _Modules()
+    def site(self, code: CodeType, offset: int) -> Site:
+        if (table := self._tables.get(id(code))) is None:
+            ranges = list(code.co_lines())
+            sites = [(code.co_filename, line or 0) for _, _, line in ranges]
+            table = self._tables[id(code)] = code, [end for _, end, _ in ranges], sites
+        _, ends, sites = table
+        return sites[bisect(ends, offset)]
 
 
 def describe(name: str, site: Site) -> str:

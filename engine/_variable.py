@@ -28,11 +28,24 @@ class Progress(enum.Enum):
     OVERTAKEN = enum.auto()  # It succeeded, and any failure in its place is a later write's.
 
 
-# What a trace keeps of an access: `_timeline.causes.Claim` names the fields. The first is a
-# mark, which stands for the variable and keeps nothing alive.
-Claim: TypeAlias = tuple[object, str | None, Box, Any, Any, int]
+class Window(Protocol):
+    """Where the elements of a part lie. It is only numbers, so a trace may keep it."""
+
+    def bounds(self, extents: tuple[int, ...], /) -> Box: ...
+
+
+# In a trace, a variable is known by the identity of its mark, which keeps nothing alive. That is
+# [shape, dtype, name], each perhaps None: a list, since an object takes several times as long.
+Mark: TypeAlias = list[Any]
+# What a trace keeps of an access to all of a variable is just the mark. Of a part, it keeps the
+# mark, the part's shape, its window with the variable's extents, and its coverage.
+Claim: TypeAlias = Mark | tuple[Mark, Any, Window | None, Any, int]
 # Of what is in its box, an access may touch all, only some, or just the shape.
 ALL, SOME, SHAPE = range(3)
+
+
+def mark_of(claim: Claim) -> Mark:
+    return claim[0] if isinstance(claim, tuple) else claim
 
 
 class Access(Protocol):
@@ -91,7 +104,8 @@ class Variable:
 
     def claim(self) -> Claim:
         if self._claim is None:
-            self._claim = object(), self.name, None, None, None, self.coverage
+            mark = [None, None, self.name]
+            self._claim = mark if self.coverage == ALL else (mark, None, None, None, self.coverage)
         return self._claim
 
 

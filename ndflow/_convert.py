@@ -11,6 +11,7 @@ import numpy as np
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._monitor import locked
 from ndflow.engine._scope import Scope
+from ndflow.engine._variable import Mark
 from ndflow.ops import dispatch, eager
 from ndflow.ops.dispatch import Operand, Output
 from ndflow.ops.dtypes import check_dtype, check_unmasked, is_masked
@@ -43,14 +44,14 @@ class Handle:
     __slots__ = ("__weakref__", "_device", "_home", "_known", "_mark", "_size", "_small")
 
     # None for a result that only `_shortcut` has seen. That has instead the scope that it was made
-    # in and, if a trace was open, its chunk's mark.
+    # in.
     _known: Value | None
     _home: Scope
-    _mark: object
     # The shortcut's notes of the buffer, if the array is whole, small and on the host.
     _small: Buffer | None
     _device: Device
     _size: int
+    _mark: Mark | None  # its chunk's, once a trace has needed that
 
     @property
     def _value(self) -> Value:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from ndflow._ndarray import NDArray
 from ndflow.engine._monitor import locked
-from ndflow.engine._recorder import Naming
-from ndflow.engine._scheduler import scheduler
 from ndflow.ops.view import View
 
 
@@ -19,11 +17,5 @@ def named(x: NDArray, name: str) -> NDArray:
     if not isinstance(name, str):
         raise TypeError(f"named: the name must be a string, got {name!r}")
     if isinstance(view := x._value, View):
-        locked(_name, view, name)
+        locked(view.rename, name)
     return x
-
-
-def _name(view: View, name: str) -> None:
-    view.variable.name = name
-    if recorder := scheduler.recorder:
-        recorder.append(Naming(view.claim()[0], name))

@@ -18,11 +18,11 @@ import numpy as np
 from ndflow._convert import Handle
 from ndflow.engine._monitor import let_go, lock
 from ndflow.engine._operation import current_span
-from ndflow.engine._recorder import Recorder, calling
+from ndflow.engine._recorder import calling
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
-from ndflow.engine._site import user_site
-from ndflow.engine._variable import ALL, Claim
+from ndflow.engine._site import user_frame
+from ndflow.engine._variable import Mark
 from ndflow.ops import capture
 from ndflow.ops.inline import INLINE_WORK
 from ndflow.ops.values import Kind
@@ -34,6 +34,7 @@ _scope = current_scope.get
 _capture = capture.active.get
 _tape = capture.taping.get
 _run = scheduler.context.run
+_span = current_span.get
 _new = object.__new__
 _NUMPY_ARRAY = np.ndarray
 
@@ -57,6 +58,8 @@ def shortcut(
 
     Where it cannot, it returns what `otherwise` does. So it can itself be an operator's method.
     """
+    name = ufunc.__name__
+    depth = 2 if otherwise is _decline else 1  # What may decline is never called by the user.
     numbers = (float, int) if ufunc.nin == 2 else (NoneType,)
 
     def apply(first: Any, second: Any = None) -> Any:
@@ -111,12 +114,30 @@ def shortcut(
                     array._size = size
                     array._device = first._device
                     array._home = home
-                    array._mark = None
+                    array._mark = [result.shape, result.dtype, None] if recorder else None
                 else:
                     array = _new(type(first))
                     array._value = _view_of(result, first._device)
-                if recorder:
-                    _record(recorder, ufunc.__name__, started, first, other, array)
+                    array._mark = None
+                if recorder:  # This is `add_inline`, for arrays that may have no view to give it.
+                    ended, frame = perf_counter_ns(), user_frame(depth)
+                    record = (
+                        name,
+                        frame.f_code,
+                        frame.f_lasti,
+                        first._device,
+                        calling.thread,
+                        _span(),
+                        started,
+                        ended,
+                        2,
+                        first._mark or _find_mark(first),
+                        other._mark or _find_mark(other),
+                        array._mark or _find_mark(array),
+                    )
+                    recorder.count += 1
+                    for log in recorder.logs:
+                        log.append(record)
                 return array
             finally:
                 lock.release()
@@ -136,6 +157,7 @@ def _find_small_buffer(array: Handle) -> Buffer | None:
         buffer, device = value.chunk.buffer, value.chunk.device
         is_on_host = isinstance(buffer, np.ndarray) and type(device) is Device
         if is_on_host and buffer is not None and buffer.size <= INLINE_WORK:
+            array._mark = None
             array._device, array._size, array._small = device, buffer.size, buffer
     return array._small
 
@@ -149,20 +171,7 @@ def _view_of(result: Buffer | np.generic, device: Device) -> View:
     return view
 
 
-def _record(
-    recorder: Recorder, name: str, started: int, first: Any, second: Any, result: Any
-) -> None:
-    """Like `Recorder.add_inline`, for arrays that may have no view to give it."""
-    ended = perf_counter_ns()
-    reads = _claim(first) if second is first else _claim(first) + _claim(second)
-    site, thread, span = user_site(3), calling.thread, current_span.get()
-    recorder.append(
-        (name, site, first._device, thread, span, started, ended, reads, _claim(result))
-    )
-
-
-def _claim(array: Any) -> Claim:
-    if array._known is not None:
-        return array._known.claim()  # type: ignore[no-any-return]
-    array._mark = mark = array._mark or object()
-    return mark, None, None, array._small.shape, array._small.dtype, ALL
+def _find_mark(array: Any) -> Mark:
+    view, small = array._known, array._small
+    array._mark = mark = view.chunk.marked() if view else [small.shape, small.dtype, None]
+    return mark

@@ -14,14 +14,16 @@ from time import perf_counter_ns
 from typing import Protocol
 
 from ndflow.engine._monitor import is_inside, locked
-from ndflow.engine._recorder import Recorder
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope
 from ndflow.engine._settings import settings
-from ndflow.engine._site import user_site
+from ndflow.engine._variable import Access
 from ndflow.ops.plans import INLINE_WORK as INLINE_WORK
 from ndflow.ops.tasks import Task
 from ndflow.ops.view import Part, View
+
+# From the recorder, a task's way up to the user's line is at least this many calls long.
+_LEAST_DEPTH = 8
 
 _scope = current_scope.get
 _run = scheduler.context.run
@@ -66,7 +68,7 @@ def _do_if_free(work: Brief, inputs: Sequence[View]) -> list[View] | None:
     if scheduler.recorder and results is not None:
         device = [*results, *inputs][0].device
         writes = [*results, *work.written]
-        scheduler.recorder.add_inline(work.name(), user_site(), device, started, inputs, writes)
+        scheduler.recorder.add_inline(work.name(), None, device, started, inputs, writes)
     return results
 
 
@@ -86,10 +88,19 @@ def _run_if_free(group: list[Task]) -> bool:
                 return False
     except Exception:
         return False
-    if scheduler.recorder:
+    if recorder := scheduler.recorder:
         for task in group:
-            _record(scheduler.recorder, task, started)
-            started = perf_counter_ns()
+            # All is ready, so the variables of shapes do not matter.
+            call, reads = task.call, task.inputs
+            writes: Sequence[Access]
+            if writes := task.outputs:
+                device = task.outputs[0].chunk.device
+            else:
+                target, *reads = reads
+                device, writes = target.chunk.device, [Part(target) if call.op.selects else target]
+            started = recorder.add_inline(
+                call.op.name, call.site, device, started, reads, writes, _LEAST_DEPTH
+            )
     return True
 
 
@@ -100,15 +111,3 @@ def _is_free(view: View, writing: bool) -> bool:
     if chunk.buffer is None and (chunk.shape_variable or view.element_count() > INLINE_WORK):
         return False  # Allocating it could take long.
     return not view.operands or all(_is_free(operand, False) for operand in view.operands)
-
-
-def _record(recorder: Recorder, task: Task, started: int) -> None:
-    call, inputs, outputs = task.call, task.inputs, task.outputs
-    site = call.site or user_site(8)  # Those before are ndflow's, and slow to look at.
-    # All is ready, so the variables of shapes do not matter.
-    if outputs:
-        recorder.add_inline(call.op.name, site, outputs[0].chunk.device, started, inputs, outputs)
-    else:
-        target, *reads = inputs
-        written = Part(target) if call.op.selects else target
-        recorder.add_inline(call.op.name, site, target.chunk.device, started, reads, [written])

@@ -16,7 +16,17 @@ from ndflow.engine._regions import Box
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope
 from ndflow.engine._site import describe
-from ndflow.engine._variable import ALL, SHAPE, SOME, Access, Claim, Progress, Variable, failure_in
+from ndflow.engine._variable import (
+    ALL,
+    SHAPE,
+    SOME,
+    Access,
+    Claim,
+    Mark,
+    Progress,
+    Variable,
+    failure_in,
+)
 from ndflow.ops.remote import agent_of
 from ndflow.ops.shapes import FixedShape, Shape, is_fixed
 from ndflow.ops.stains import Elements, Stain, Stains, are_intact, restained
@@ -47,7 +57,7 @@ class TrackedChunk(Chunk):
     held: Held | None = None
     # For backpressure, once an operation has been pushed that finds it in memory.
     charge: Charge | None = None
-    mark: object = None  # It stands for the chunk in a trace, and is made on first use too.
+    mark: Mark | None = None  # It stands for the chunk in a trace, and is made on first use too.
     # In an actor, this is told of each change of the stains, and so is the driver.
     mirror: Callable[[Elements, Stain | None, int], None] | None = None
     history: Any = None  # what gradients need to know of it: see `autograd.tape`
@@ -56,6 +66,11 @@ class TrackedChunk(Chunk):
     def __init__(self, device: Device, dtype: DType, shape: Shape) -> None:
         self.device, self.dtype, self.shape = device, dtype, shape  # A call costs 2% of a small op.
         self.home = current_scope.get()
+
+    def marked(self) -> Mark:
+        """Return the mark. Call it under the engine's lock."""
+        self.mark = mark = self.mark or [self.shape, self.dtype, None]
+        return mark
 
 
 class _ShapeVariable(Variable):
@@ -195,10 +210,16 @@ class View(Value):
         self.restain(elements, stain)
 
     def claim(self) -> Claim:
-        chunk = self.chunk
-        chunk.mark = mark = chunk.mark or object()
-        name = chunk.variable.name if chunk.variable else None
-        return mark, name, self.layout and self.box, self.shape, chunk.dtype, ALL
+        chunk, layout = self.chunk, self.layout
+        mark = chunk.mark or chunk.marked()
+        if layout is None and self.shape == chunk.shape:
+            return mark
+        extents = self.chunk_shape() if layout and chunk.shape_variable else chunk.shape
+        return mark, self.shape, layout, extents, ALL
+
+    def rename(self, name: str) -> None:
+        """Name the whole chunk, in dumps and in traces. Call it under the engine's lock."""
+        self.variable.name = self.chunk.marked()[-1] = name
 
     def element_count(self) -> int:
         return math.prod(self.chunk_shape())
@@ -266,7 +287,10 @@ class Part:
         self.view.record(failure, progress)
 
     def claim(self) -> Claim:
-        return *self.view.claim()[:-1], SOME
+        claim = self.view.claim()
+        if isinstance(claim, tuple):
+            return *claim[:-1], SOME
+        return claim, self.view.shape, None, None, SOME
 
 
 def reads_of(views: Iterable[View]) -> list[Access]:

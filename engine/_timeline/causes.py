@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ndflow.engine._ledger import AFTER_WRITE, REASONS, Edge, Ledger
 from ndflow.engine._recorder import Claims, Event, Interval
 from ndflow.engine._regions import Box
-from ndflow.engine._variable import SOME
+from ndflow.engine._variable import ALL, SOME, Claim
 
 # The number of an event, or those of the few events that stand in for a great many.
 _Claimant: TypeAlias = int | tuple[int, ...]
@@ -18,34 +18,38 @@ _Claimant: TypeAlias = int | tuple[int, ...]
 _MOST_STAND_INS = 8
 
 
-class Claim(NamedTuple):
-    mark: object
-    name: str | None
-    box: Box
+class Use(NamedTuple):
+    """A claim, with all its fields."""
+
+    variable: int  # the identity of the mark, which lasts as long as the records
     shape: tuple[int | None, ...] | None
     dtype: Any  # None for what is no array
+    box: Box
     coverage: int
 
 
 class Dependency(NamedTuple):
     kind: str
-    mark: object  # of the variable
+    variable: int
 
 
-_WIDTH = len(Claim._fields)
+def unpacked(claims: Claims) -> list[Use]:
+    return list(map(_use_of, claims))
 
 
-def unpacked(claims: Claims) -> list[Claim]:
-    if not claims:
-        return []
-    return [tuple.__new__(Claim, claims[i : i + _WIDTH]) for i in range(0, len(claims), _WIDTH)]
+def _use_of(claim: Claim) -> Use:
+    if not isinstance(claim, tuple):
+        return Use(id(claim), claim[0], claim[1], None, ALL)
+    mark, shape, window, extents, coverage = claim
+    box = window.bounds(extents) if window and all(extents) else None
+    return Use(id(mark), shape, mark[1], box, coverage)
 
 
 class History:
     """Takes events in the order of their pushes, and numbers them from 0."""
 
     def __init__(self) -> None:
-        self._ledgers: dict[object, Ledger[_Claimant]] = {}
+        self._ledgers: dict[int, Ledger[_Claimant]] = {}
         self._finishes: list[float] = []
         self._depths: list[float] = []  # the time that the longest chain up to each takes
 
@@ -53,14 +57,14 @@ class History:
         """Return the earlier events that this one depends on."""
         reads, writes = unpacked(event.reads), unpacked(event.writes)
         # A write that may leave some values as they were passes those on, and so needs them.
-        needed = reads + [claim for claim in writes if claim.coverage == SOME]
+        needed = reads + [use for use in writes if use.coverage == SOME]
         found = self._find(writes, writing=True) | self._find(needed, writing=False)
         number = len(self._depths)
-        for claims, writing in (reads, False), (writes, True):
-            for claim in claims:
-                if (ledger := self._ledgers.get(claim.mark)) is None:
-                    ledger = self._ledgers[claim.mark] = Ledger()
-                ledger.add(number, claim.box, writing)
+        for uses, writing in (reads, False), (writes, True):
+            for use in uses:
+                if (ledger := self._ledgers.get(use.variable)) is None:
+                    ledger = self._ledgers[use.variable] = Ledger()
+                ledger.add(number, use.box, writing)
         length = max(event.finished - event.started, 0) if event.started else 0
         self._depths.append(max(map(self._depths.__getitem__, found), default=0) + length)
         self._finishes.append(event.finished or float("inf"))
@@ -70,14 +74,14 @@ class History:
         reads, writes = unpacked(wait.reads), unpacked(wait.writes)
         return [*self._find(reads, writing=False), *self._find(writes, writing=True)]
 
-    def _find(self, claims: list[Claim], *, writing: bool) -> dict[int, Dependency]:
+    def _find(self, uses: list[Use], *, writing: bool) -> dict[int, Dependency]:
         found = {}
-        for claim in claims:
-            if ledger := self._ledgers.get(claim.mark):
+        for use in uses:
+            if ledger := self._ledgers.get(use.variable):
                 edges: dict[_Claimant, Edge] = {}
-                ledger.find(claim.box, writing, edges, self._stand_ins)
+                ledger.find(use.box, writing, edges, self._stand_ins)
                 for claimant, edge in edges.items():
-                    dependency = Dependency(REASONS[edge], claim.mark)
+                    dependency = Dependency(REASONS[edge], use.variable)
                     for number in (claimant,) if isinstance(claimant, int) else claimant:
                         found[number] = dependency
         return found

@@ -19,10 +19,10 @@ from typing import Any, TypeAlias
 
 from ndflow.engine._intervals import AWAITED, BLOCKED, COMPILE
 from ndflow.engine._operation import BRANCH, LOOP, SERVICE
-from ndflow.engine._recorder import Claims, Event, Interval, Naming, Record, Sample, expanded
+from ndflow.engine._recorder import Claims, Event, Interval, Record, Sample, expanded
 from ndflow.engine._timeline import counters
-from ndflow.engine._timeline.causes import READ_AFTER_WRITE, Claim, Dependency, History, unpacked
-from ndflow.engine._variable import SHAPE
+from ndflow.engine._timeline.causes import READ_AFTER_WRITE, Dependency, History, Use, unpacked
+from ndflow.engine._variable import SHAPE, mark_of
 
 FORMAT, VERSION = "ndflow-trace", 1
 
@@ -53,14 +53,13 @@ class Recording:
         self._opened, self._closed, self._dropped, self._workers = opened, closed, dropped, workers
         everything = expanded(records)
         self._samples = [x for x in everything if isinstance(x, Sample)]
-        self._namings = [x for x in everything if isinstance(x, Naming)]
         self._records = [
             x for x in everything if isinstance(x, Event | Interval) and self._shows(x)
         ]
         self._events = [x for x in self._records if isinstance(x, Event)]
         self._numbers = {event.age: n for n, event in enumerate(self._events) if not event.inline}
         self._tracks: dict[threading.Thread | str, int] = {}
-        self._variables: dict[object, str] = {}
+        self._variables: dict[int, str] = {}
         self._owners: dict[int, int] = {}  # for each helper or resumption, whose part it is
         self._waited_for: dict[int, int | None] = {}  # by each turn
         self._ids = itertools.count()  # of arrows, and of pairs of events
@@ -123,16 +122,11 @@ class Recording:
             yield _metadata("thread_name", track, name)
 
     def _name_variables(self) -> None:
-        """A variable that was named late has its name from the start."""
         for record in self._records:
-            claims = record.reads + record.writes
-            width = len(Claim._fields)
-            for mark, name in zip(claims[::width], claims[1::width], strict=True):
-                if name is not None or mark not in self._variables:
-                    self._variables[mark] = (
-                        f"#{len(self._variables)}" if name is None else str(name)
-                    )
-        self._variables.update(self._namings)
+            for mark in map(mark_of, record.reads + record.writes):
+                if id(mark) not in self._variables:
+                    name = f"#{len(self._variables)}" if mark[-1] is None else str(mark[-1])
+                    self._variables[id(mark)] = name
 
     def _spans(self, event: Event) -> Iterable[tuple[str, int, int]]:
         return event.spans if self._came(event.finished) else ()
@@ -179,7 +173,7 @@ class Recording:
         return {**details, **event.details} if event.details else details
 
     def _described(self, claims: Claims) -> list[str]:
-        texts = [_describe(self._variables[claim.mark], claim) for claim in unpacked(claims)]
+        texts = [_describe(self._variables[use.variable], use) for use in unpacked(claims)]
         return [*dict.fromkeys(filter(None, texts))]
 
     def _causes(self, number: int, event: Event, found: dict[int, Dependency]) -> Json:
@@ -188,7 +182,7 @@ class Recording:
             causes["needs"] = needs
         if len(needs) < len(found):
             causes["follows"] = [
-                [n, x.kind, self._variables[x.mark]] for n, x in found.items() if n not in needs
+                [n, x.kind, self._variables[x.variable]] for n, x in found.items() if n not in needs
             ]
         if event.ready != event.pushed:
             causes["waited_for"] = last = self._last_blocker(event, found)
@@ -196,7 +190,7 @@ class Recording:
                 self._waited_for[number] = last
             if last is not None:
                 causes["dependency"] = found[last].kind
-                causes["variable"] = self._variables[found[last].mark]
+                causes["variable"] = self._variables[found[last].variable]
         if (pusher := self._numbers.get(event.pusher)) is not None:
             causes["pushed_by"] = pusher
             owner = self._owners.get(pusher, pusher)
@@ -299,12 +293,12 @@ def _thread_order(thread: threading.Thread) -> tuple[bool, bool, str]:
     return name.startswith("ndflow "), name.startswith("ndflow copy"), name
 
 
-def _describe(variable: str, claim: Claim) -> str | None:
+def _describe(variable: str, use: Use) -> str | None:
     """The variable of an array's shape is the engine's own business."""
-    if claim.dtype is None:
-        return None if claim.coverage == SHAPE else variable
-    region = f"[{', '.join(f'{low}:{high}' for low, high in claim.box)}]" if claim.box else ""
-    return f"{variable}{region}: {_type_text(claim.dtype, claim.shape)}"
+    if use.dtype is None:
+        return None if use.coverage == SHAPE else variable
+    region = f"[{', '.join(f'{low}:{high}' for low, high in use.box)}]" if use.box else ""
+    return f"{variable}{region}: {_type_text(use.dtype, use.shape)}"
 
 
 @functools.lru_cache(maxsize=1024)

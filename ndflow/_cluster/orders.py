@@ -6,7 +6,7 @@ Invariant: the engine's lock guards an order, as it does any scope.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -97,11 +97,14 @@ class OrderRecorder(Recorder):
     def add_inline(
         self,
         name: str,
-        site: Site,
+        site: Site | None,
         device: Hashable,
         started: int,
-        reads: Iterable[Access],
-        writes: Iterable[Access],
-    ) -> None:
+        reads: Sequence[Access],
+        writes: Sequence[Access],
+        depth: int = 1,
+    ) -> int:
+        ended = perf_counter_ns()
         if isinstance(order := current_scope.get(), Order) and current_operation.get() is None:
-            order.inline = "inline", started, perf_counter_ns()
+            order.inline = "inline", started, ended
+        return ended

@@ -11,21 +11,20 @@ from __future__ import annotations
 import functools
 import random
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ndflow._stress import StressError
 from ndflow.engine._monitor import lock
 from ndflow.engine._operation import Operation
-from ndflow.engine._recorder import Event, InlineEvent, Record, Recorder, calling, expanded
+from ndflow.engine._recorder import Event, Recorder, expanded
 from ndflow.engine._scheduler import scheduler
-from ndflow.engine._site import Site, describe
-from ndflow.engine._variable import Access
-from ndflow.ops.view import Part, View
+from ndflow.engine._site import describe
+from ndflow.engine._variable import Claim, mark_of
 from ndflow.storage.layout import Layout
 from ndflow.storage.pool import Buffer
 
@@ -57,39 +56,27 @@ class _SlowEvent(Event):
 class Timeline(Recorder):
     def __init__(self, seed: int, delay_rate: float) -> None:
         super().__init__()
-        self.events: list[Event] = []
-        self.uses: list[Use] = []
+        self.logs = (deque(),)
         self._draw = random.Random(seed).random
         self._delay_rate = delay_rate
 
     def add(self, operation: Operation, is_blocked: bool) -> Event:
         kind = _SlowEvent if self._draw() < self._delay_rate else Event
-        event = kind(operation, is_blocked)
-        self._enter(event, operation.reads, operation.writes)
+        self.append(event := kind(operation, is_blocked))
         return event
 
-    def add_inline(
-        self,
-        name: str,
-        site: Site,
-        device: Hashable,
-        started: int,
-        reads: Iterable[Access],
-        writes: Iterable[Access],
-    ) -> None:
-        ended = time.perf_counter_ns()
-        event = InlineEvent(name, site, device, calling.thread, None, started, ended, (), ())
-        self._enter(event, reads, writes)
+    @property
+    def events(self) -> list[Event]:
+        return [record for record in expanded(self.logs[0].copy()) if isinstance(record, Event)]
 
-    def append(self, record: Record) -> None:
-        self.events += [x for x in expanded([record]) if isinstance(x, Event)]
-
-    def _enter(self, event: Event, reads: Iterable[Access], writes: Iterable[Access]) -> None:
-        self.events.append(event)
-        for access in reads:
-            self.uses.append(Use(access.variable, _layout_of(access), False, event))
-        for access in writes:
-            self.uses.append(Use(access.variable, _layout_of(access), True, event))
+    @property
+    def uses(self) -> list[Use]:
+        return [
+            Use(id(mark_of(claim)), _layout_of(claim), writes, event)
+            for event in self.events
+            for claims, writes in ((event.reads, False), (event.writes, True))
+            for claim in claims
+        ]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -100,9 +87,8 @@ class Timeline(Recorder):
             scheduler.recorder = before
 
 
-def _layout_of(access: Access) -> Layout | None:
-    view = access.view if isinstance(access, Part) else access
-    return view.layout if isinstance(view, View) else None
+def _layout_of(claim: Claim) -> Layout | None:
+    return cast(Layout | None, claim[2]) if isinstance(claim, tuple) else None
 
 
 def check_order(uses: Iterable[Use]) -> None:

@@ -21,7 +21,7 @@ import attrs
 
 from ndflow.engine._backpressure import hold_back
 from ndflow.engine._failure import Failure, add_note, cancellation
-from ndflow.engine._monitor import lock
+from ndflow.engine._monitor import lock, locked
 from ndflow.engine._operation import BRANCH, LOOP, SERVICE, Operation, ages
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import InnerScope, current_scope
@@ -343,7 +343,7 @@ def _shadow(view: View, shadows: dict[TrackedChunk, TrackedChunk]) -> View:
         if outer.buffer is not None:
             chunk.buffer = outer.buffer
         if outer.variable and outer.variable.name is not None:
-            View(chunk, chunk.shape).variable.name = outer.variable.name
+            locked(View(chunk, chunk.shape).rename, outer.variable.name)
         if outer.variable and outer.variable.stains:
             with lock:  # Others may be writing to other regions.
                 stains = outer.variable.stains

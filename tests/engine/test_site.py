@@ -1,5 +1,7 @@
+import sys
+
 from ndflow.engine import _site
-from ndflow.engine._site import user_site
+from ndflow.engine._site import Lines, user_frame, user_site
 
 
 def test_each_call_in_one_function_has_its_own_line_every_time():
@@ -17,3 +19,22 @@ def test_code_that_comes_and_goes_is_neither_confused_nor_hoarded():
         assert eval(code, {"find": user_site}) == (f"cell {number}", number % 5 + 1)
         del code
     assert len(_site._sites) <= _site._MOST_REMEMBERED
+
+
+def test_a_line_that_is_found_later_is_the_one_that_python_gave():
+    noted = []
+
+    def note():
+        frame = user_frame()
+        noted.append((frame.f_code, frame.f_lasti, frame.f_lineno))
+
+    source = "note()\nfor _ in range(20):\n    [\n        note(),\n\n        note()]\nnote()"
+    exec(compile(source, "script.py", "exec"), {"note": note})
+    lines = Lines()
+    assert {line for _, _, line in noted} == {1, 4, 6, 7}
+    for code, offset, line in noted:
+        assert lines.site(code, offset) == ("script.py", line)
+
+
+def test_a_depth_beyond_the_stack_gives_the_innermost_frame():
+    assert user_frame(10_000) is sys._getframe()

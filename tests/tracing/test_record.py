@@ -122,6 +122,60 @@ def test_a_small_result_is_followed_into_other_kinds_of_call(tmp_path):
     assert f"{first['file']}:{first['line']}\n" == line
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x + x",
+        "x += 1",
+        "nd.tanh(x)",
+        "x.sum()",
+        "x @= x",
+        "x[0] = 3",
+        "x[1:] * 2",
+        "nd.arange(3)",
+        "np.add.at(x, 0, 1)",
+        "nd.linalg.norm(x)",
+        "nd.grad(lambda x: (x * x).sum())(x)",
+    ],
+)
+@pytest.mark.parametrize("names", [{}, {"__name__": "script"}], ids=["nameless", "named"])
+def test_a_small_op_has_the_innermost_line_of_the_users(path, statement, names):
+    source = f"def inner(x):\n    pass\n    {statement}\n    pass\ninner(x)"
+    code = compile(source, "script.py", "exec")
+    names = {**names, "nd": nd, "np": np, "x": nd.array(np.ones((2, 2)))}
+    with nd.tracing(path):
+        exec(code, names)
+        exec(code, names)  # The first time, nothing is known of its module.
+    found = [event["args"] for event in events(path, "X", "operation")]
+    assert any(each["inline"] for each in found)
+    assert {(each["file"], each["line"]) for each in found} == {("script.py", 3)}
+
+
+def test_a_small_op_has_the_names_and_regions_of_its_arrays(path):
+    early, late = nd.named(nd.array(np.ones((3, 2))), "early"), nd.array(np.ones(2, np.float32))
+    rows = nd.named(early[early[:, 0] > 0], "rows")
+    rows.wait_to_read(DEADLINE)
+    with nd.tracing(path):
+        nd.named(early * late, "product")
+        early[1:, 1].sum()
+        rows[:2].max()
+        nd.named(late, "late")
+    found = details(path)
+    assert found["multiply"]["reads"] == ["early: float64[3, 2]", "late: float32[2]"]
+    assert found["multiply"]["writes"] == ["product: float64[3, 2]"]
+    assert found["sum"]["reads"] == ["early[1:3, 1:2]: float64[2]"]
+    assert found["max"]["reads"] == ["rows[0:2, 0:2]: float64[2, 2]"]
+
+
+def test_small_results_that_look_alike_are_told_apart(path):
+    x = nd.array([1.0, 2.0])
+    with nd.tracing(path):
+        for _ in range(50):
+            x + x
+    assert len({event["args"]["writes"][0] for event in events(path, "X", "operation")}) == 50
+    assert not arrows(path)
+
+
 def test_an_operation_has_its_arrays_its_times_and_what_it_waited_for_last(path, gate):
     source, target = nd.array(np.zeros((2, 3), np.float32)), nd.array(np.zeros(8, np.int8))
     nd.named(source, "source")
