@@ -153,6 +153,14 @@ def claims_of(accesses: Iterable[Access]) -> Claims:
     return tuple(access.claim() for access in accesses)
 
 
+class _Logs(tuple[deque[Record], ...]):
+    """Stands for a single log, which is the usual case and takes no loop."""
+
+    def append(self, record: Record) -> None:
+        for log in self:
+            log.append(record)
+
+
 class Recorder:
     """Adds each record to the log of every open trace. A full log drops its oldest.
 
@@ -160,14 +168,19 @@ class Recorder:
     """
 
     def __init__(self) -> None:
-        self.logs: tuple[deque[Record], ...] = ()
         self.count = 0
+        # The last code that was found to be the user's. The next op is likely to come from it.
+        self.user_code: CodeType | None = None
+        self.record_to(())
+
+    def record_to(self, logs: tuple[deque[Record], ...]) -> None:
+        self.logs = logs
+        self.log = logs[0] if len(logs) == 1 else _Logs(logs)
 
     def add(self, operation: Operation, is_blocked: bool) -> Event:
         event = Event(operation, is_blocked)
         self.count += 1
-        for log in self.logs:
-            log.append(event)
+        self.log.append(event)
         return event
 
     def add_inline(
@@ -195,14 +208,12 @@ class Recorder:
         for access in writes:
             record += (access.claim(),)
         self.count += 1
-        for log in self.logs:
-            log.append(record)
+        self.log.append(record)
         return ended
 
     def append(self, record: Record) -> None:
         self.count += 1
-        for log in self.logs:
-            log.append(record)
+        self.log.append(record)
 
 
 def expanded(records: Iterable[Record]) -> list[Event | Interval | Sample]:

@@ -62,12 +62,12 @@ class Trace:
     def _open(self) -> None:
         recorder = scheduler.recorder = scheduler.recorder or Recorder()
         self._counted = recorder.count
-        recorder.logs = (*self._other_logs(recorder), self._log)
+        recorder.record_to((*self._other_logs(recorder), self._log))
 
     def _close(self) -> None:
         recorder = scheduler.recorder  # A forked child has none.
         if recorder and self._closed is None:
-            recorder.logs = self._other_logs(recorder)
+            recorder.record_to(self._other_logs(recorder))
             scheduler.recorder = recorder if recorder.logs else None
             self._counted, self._closed = recorder.count - self._counted, perf_counter_ns()
 

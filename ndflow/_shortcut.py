@@ -9,6 +9,7 @@ held call, though it may be an input of one.
 from __future__ import annotations
 
 from collections.abc import Callable
+from sys import _getframe
 from time import perf_counter_ns
 from types import NoneType
 from typing import Any
@@ -120,10 +121,17 @@ def shortcut(
                     array._value = _view_of(result, first._device)
                     array._mark = None
                 if recorder:  # This is `add_inline`, for arrays that may have no view to give it.
-                    ended, frame = perf_counter_ns(), user_frame(depth)
+                    ended = perf_counter_ns()
+                    try:
+                        frame = _getframe(depth)
+                    except ValueError:  # A thread or an exit handler began here.
+                        frame = _getframe()
+                    if (code := frame.f_code) is not recorder.user_code:
+                        frame = user_frame(depth)
+                        code = recorder.user_code = frame.f_code
                     record = (
                         name,
-                        frame.f_code,
+                        code,
                         frame.f_lasti,
                         first._device,
                         calling.thread,
@@ -136,8 +144,7 @@ def shortcut(
                         array._mark or _find_mark(array),
                     )
                     recorder.count += 1
-                    for log in recorder.logs:
-                        log.append(record)
+                    recorder.log.append(record)
                 return array
             finally:
                 lock.release()

@@ -56,7 +56,7 @@ class _SlowEvent(Event):
 class Timeline(Recorder):
     def __init__(self, seed: int, delay_rate: float) -> None:
         super().__init__()
-        self.logs = (deque(),)
+        self.record_to((deque(),))
         self._draw = random.Random(seed).random
         self._delay_rate = delay_rate
 

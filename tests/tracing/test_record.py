@@ -1,4 +1,7 @@
+import _thread
 import json
+import operator
+import queue
 import threading
 from collections import defaultdict
 
@@ -149,6 +152,15 @@ def test_a_small_op_has_the_innermost_line_of_the_users(path, statement, names):
     found = [event["args"] for event in events(path, "X", "operation")]
     assert any(each["inline"] for each in found)
     assert {(each["file"], each["line"]) for each in found} == {("script.py", 3)}
+
+
+def test_a_small_op_needs_no_caller(path):
+    x, results = nd.array([1.0, 2.0]), queue.SimpleQueue()
+    with nd.tracing(path):
+        # Nothing on this thread's stack is Python's but the operator.
+        _thread.start_new_thread(list, (map(results.put, map(operator.neg, [x])),))
+        assert results.get(timeout=DEADLINE).tolist() == [-1, -2]
+    assert details(path)["negative"]["inline"]
 
 
 def test_a_small_op_has_the_names_and_regions_of_its_arrays(path):
