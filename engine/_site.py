@@ -29,21 +29,22 @@ def user_frame(depth: int = 1) -> FrameType:
         frame = _getframe(1)
     while True:
         try:
-            if not _is_ours[frame.f_globals["__name__"]]:
+            if not _is_ours[frame.f_globals.get("__name__")]:
                 return frame
         except KeyError:
-            if not _learn(frame.f_globals.get("__name__")):
+            if not is_ours(frame):
                 return frame
         if (caller := frame.f_back) is None:
             return frame
         frame = caller
 
 
-def _learn(module: object) -> bool:
+def is_ours(frame: FrameType) -> bool:
     if len(_is_ours) >= _MOST_REMEMBERED:
         _is_ours.clear()
-    is_ours = _is_ours[module] = str(module).startswith("ndflow.")
-    return is_ours
+    module = frame.f_globals.get("__name__")
+    found = _is_ours[module] = str(module).startswith("ndflow.")
+    return found
 
 
 def user_site(depth: int = 1) -> Site:

@@ -37,7 +37,7 @@ class Trace:
         self._counted = 0
 
     def summary(self) -> str:
-        """Return the text that `ndflow report` prints for this trace."""
+        """Return the text that `ndflow report` prints, with the names that arrays have now."""
         from ndflow.engine._timeline import analysis, chrome, model, text
 
         with chrome.without_collections():

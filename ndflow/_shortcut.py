@@ -22,7 +22,7 @@ from ndflow.engine._operation import current_span
 from ndflow.engine._recorder import calling
 from ndflow.engine._scheduler import scheduler
 from ndflow.engine._scope import current_scope, root_scope
-from ndflow.engine._site import user_frame
+from ndflow.engine._site import is_ours, user_frame
 from ndflow.engine._variable import Mark
 from ndflow.ops import capture
 from ndflow.ops.inline import INLINE_WORK
@@ -128,7 +128,8 @@ def shortcut(
                         frame = _getframe()
                     if (code := frame.f_code) is not recorder.user_code:
                         frame = user_frame(depth)
-                        code = recorder.user_code = frame.f_code
+                        code = frame.f_code
+                        recorder.user_code = None if is_ours(frame) else code
                     record = (
                         name,
                         code,
@@ -138,7 +139,7 @@ def shortcut(
                         _span(),
                         started,
                         ended,
-                        2,
+                        2,  # reads: with one array, both are of that
                         first._mark or _find_mark(first),
                         other._mark or _find_mark(other),
                         array._mark or _find_mark(array),

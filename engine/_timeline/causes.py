@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ndflow.engine._ledger import AFTER_WRITE, REASONS, Edge, Ledger
 from ndflow.engine._recorder import Claims, Event, Interval
 from ndflow.engine._regions import Box
-from ndflow.engine._variable import ALL, SOME, Claim
+from ndflow.engine._variable import ALL, SOME, Claim, mark_of
 
 # The number of an event, or those of the few events that stand in for a great many.
 _Claimant: TypeAlias = int | tuple[int, ...]
@@ -38,11 +38,12 @@ def unpacked(claims: Claims) -> list[Use]:
 
 
 def _use_of(claim: Claim) -> Use:
+    whole, dtype, _ = mark = mark_of(claim)
     if not isinstance(claim, tuple):
-        return Use(id(claim), claim[0], claim[1], None, ALL)
-    mark, shape, window, extents, coverage = claim
+        return Use(id(mark), whole, dtype, None, ALL)
+    _, shape, window, extents, coverage = claim
     box = window.bounds(extents) if window and all(extents) else None
-    return Use(id(mark), shape, mark[1], box, coverage)
+    return Use(id(mark), shape, dtype, box, coverage)
 
 
 class History:

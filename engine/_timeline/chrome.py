@@ -122,11 +122,13 @@ class Recording:
             yield _metadata("thread_name", track, name)
 
     def _name_variables(self) -> None:
+        """A variable that was named late has its name from the start."""
         for record in self._records:
             for mark in map(mark_of, record.reads + record.writes):
                 if id(mark) not in self._variables:
-                    name = f"#{len(self._variables)}" if mark[-1] is None else str(mark[-1])
-                    self._variables[id(mark)] = name
+                    _, _, name = mark
+                    number = f"#{len(self._variables)}"
+                    self._variables[id(mark)] = number if name is None else str(name)
 
     def _spans(self, event: Event) -> Iterable[tuple[str, int, int]]:
         return event.spans if self._came(event.finished) else ()

@@ -1,4 +1,5 @@
 import sys
+from collections import defaultdict
 
 from ndflow.engine import _site
 from ndflow.engine._site import Lines, user_frame, user_site
@@ -38,3 +39,9 @@ def test_a_line_that_is_found_later_is_the_one_that_python_gave():
 
 def test_a_depth_beyond_the_stack_gives_the_innermost_frame():
     assert user_frame(10_000) is sys._getframe()
+
+
+def test_a_namespace_that_makes_up_missing_names_is_left_alone():
+    names = defaultdict(list, find=user_site)
+    assert eval("find()", names) == ("<string>", 1)
+    assert "__name__" not in names

@@ -154,13 +154,17 @@ def test_a_small_op_has_the_innermost_line_of_the_users(path, statement, names):
     assert {(each["file"], each["line"]) for each in found} == {("script.py", 3)}
 
 
-def test_a_small_op_needs_no_caller(path):
-    x, results = nd.array([1.0, 2.0]), queue.SimpleQueue()
+@pytest.mark.parametrize("function", [operator.add, operator.pow])
+def test_a_small_op_needs_no_caller(path, function):
+    x, results = nd.array([2.0, 2.0]), queue.SimpleQueue()
     with nd.tracing(path):
         # Nothing on this thread's stack is Python's but the operator.
-        _thread.start_new_thread(list, (map(results.put, map(operator.neg, [x])),))
-        assert results.get(timeout=DEADLINE).tolist() == [-1, -2]
-    assert details(path)["negative"]["inline"]
+        _thread.start_new_thread(list, (map(results.put, map(function, [x], [x])),))
+        assert results.get(timeout=DEADLINE).tolist() == [4, 4]
+        line = next_line()
+        function(x, x)
+    _, later = events(path, "X", "operation")
+    assert (later["args"]["file"], later["args"]["line"]) == (__file__, line)
 
 
 def test_a_small_op_has_the_names_and_regions_of_its_arrays(path):
