@@ -183,7 +183,7 @@ def _choose_stored() -> None:
         chunk: TrackedChunk | None = held.chunk()
         if held.stored is None and chunk is not None:
             held.stored = View(chunk, held.type.shape)
-    if len(_held) <= _MOST_RECOMPUTED:
+    if len(_held) <= _MOST_RECOMPUTED or sum(held.stored is not None for held in _held) < 2:
         return
     costs: dict[Held, set[Held]] = {}
     for held in _held:

@@ -5,9 +5,10 @@ An input is a CuPy array, or a host array of one element, which is passed by val
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ndflow.ops.families.elementwise import ASTYPE, UFUNCS, WHERE
 from ndflow.ops.gpu.compiler import kernel_for
 from ndflow.ops.gpu.source import Program, has_function, lower, may_raise
 from ndflow.ops.native.launch import as_elementwise
-from ndflow.ops.native.nests import Geometry, loops_of
+from ndflow.ops.native.nests import MOST_PLANS, Geometry, loops_of
 from ndflow.ops.native.program import Instruction, Stride
 from ndflow.ops.registry import Call, ElementwiseOp
 from ndflow.ops.shapes import FixedShape, is_fixed
@@ -106,41 +107,59 @@ def packed(card: Card, source: Any, dtype: DType | None = None) -> DeviceBuffer:
 
 def launch(card: Card, instructions: tuple[Instruction, ...], arrays: Sequence[Any]) -> None:
     """Launch one kernel. The last array is the output, which overlaps no input."""
-    if not arrays[-1].size:
-        return
-    extents, steps = loops_of(list(map(Geometry.of, arrays)))
-    if not extents:
-        extents, steps = [1], [(0,)] * len(arrays)
-    width = _width(arrays, extents, steps)
+    if arrays[-1].size:
+        source, grid, words = _plan(instructions, *map(_Operand.of, arrays))
+        kernel_for(card, source)(grid, (_THREADS,), (*arrays, *words))
+
+
+class _Operand(NamedTuple):
+    """All about an array that decides how it is launched."""
+
+    geometry: Geometry
+    misalignment: int | None  # of its address, against a pack. A host array has none.
+
+    @staticmethod
+    def of(array: Any) -> _Operand:
+        is_on_host = isinstance(array, np.ndarray)
+        return _Operand(Geometry.of(array), None if is_on_host else array.data.ptr % _PACK_BYTES)
+
+
+@functools.lru_cache(maxsize=MOST_PLANS)
+def _plan(
+    instructions: tuple[Instruction, ...], *operands: _Operand
+) -> tuple[str, tuple[int], tuple[np.int64, ...]]:
+    """Return a kernel's source, its grid, and the arguments that follow its arrays."""
+    extents, steps = loops_of([operand.geometry for operand in operands])
+    width = _width(operands, extents, steps)
     extents[-1] //= width
     count = math.prod(extents)
     words = [count, *extents[1:]]
     kinds = []
-    for array, strides in zip(arrays, steps, strict=True):
-        kinds.append((array.dtype, kind := _kind(array, strides[-1])))
+    for operand, strides in zip(operands, steps, strict=True):
+        dtype = operand.geometry.dtype
+        kinds.append((dtype, kind := _kind(operand, strides[-1])))
         if kind is not Stride.CONSTANT:
-            words += [stride // array.itemsize for stride in strides]
+            words += [stride // dtype.itemsize for stride in strides]
     program = Program(instructions, tuple(kinds), len(extents), width, count >= 2**31)
-    kernel = kernel_for(card, lower(program))
-    kernel((-(-count // _THREADS),), (_THREADS,), (*arrays, *map(np.int64, words)))
+    return lower(program), (-(-count // _THREADS),), tuple(map(np.int64, words))
 
 
-def _kind(array: Any, stride: int) -> Stride:
-    if isinstance(array, np.ndarray):
+def _kind(operand: _Operand, stride: int) -> Stride:
+    if operand.misalignment is None:
         return Stride.CONSTANT
-    if stride == array.itemsize:
+    if stride == operand.geometry.dtype.itemsize:
         return Stride.CONTIGUOUS
     return Stride.SCATTERED if stride else Stride.REPEATED
 
 
-def _width(arrays: Sequence[Any], extents: list[int], steps: list[tuple[int, ...]]) -> int:
+def _width(operands: Sequence[_Operand], extents: list[int], steps: list[tuple[int, ...]]) -> int:
     """Return how many elements a thread can take, if every row of every array is whole packs."""
-    width: int = _PACK_BYTES // max(array.itemsize for array in arrays)
+    sizes = [operand.geometry.dtype.itemsize for operand in operands]
+    width = _PACK_BYTES // max(sizes)
     if extents[-1] % width or not steps[-1][-1]:
         return 1
-    for array, (*outer, inner) in zip(arrays, steps, strict=True):
-        size = array.itemsize
-        if inner and (inner != size or math.gcd(array.data.ptr, *outer) % (width * size)):
+    for (_, misalignment), size, (*outer, inner) in zip(operands, sizes, steps, strict=True):
+        if inner and (inner != size or math.gcd(misalignment or 0, *outer) % (width * size)):
             return 1
     return width
 

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ndflow.ops.graph import Graph
+from ndflow.ops.graph import Graph, remembered
 from ndflow.ops.registry import ElementwiseOp, Op
 from ndflow.storage.pool import DType
 
@@ -30,6 +30,7 @@ class Instruction(NamedTuple):
     dtypes: tuple[DType, ...]  # that the sources are converted to
 
 
+@remembered
 def instructions_of(graph: Graph) -> tuple[Instruction, ...]:
     """Return a graph of elementwise ops as instructions. The last gives its output."""
     registers = {slot: register for register, slot in enumerate(graph.inputs)}

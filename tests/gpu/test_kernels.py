@@ -148,6 +148,13 @@ class TestKernels:
                 expected[first] += expected[second] * 2
             assert_same(x, expected)
 
+    @pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+    def test_views_that_differ_only_in_their_address(self, dtype):
+        host = np.arange(40).astype(dtype)
+        x = nd.array(host)
+        for start in 0, 1, 2, 8:
+            assert_same(x[start : start + 16] * 3, host[start : start + 16] * 3)
+
     @pytest.mark.parametrize("bad", [5, -6, 2**40])
     def test_an_index_out_of_range_is_an_error_and_writes_nothing(self, bad):
         x, indices = nd.arange(10.0).reshape(2, 5), nd.array([0, bad])

@@ -56,6 +56,7 @@ class Module:
         parameters = re.search(r"void kernel\((.*)\) \{", source)[1].split(", ")
         self._types = [parameter.rpartition(" ")[0] for parameter in parameters]
         unpacked = ", ".join(f"*({kind}*)values[{i}]" for i, kind in enumerate(self._types))
+        self._packs = re.findall(r"Pack<\w+, (\d+)>\*\)\(array(\d+)", source)
         has_barriers = "__syncthreads" in source
         run = "run_block_with_barriers(call)" if has_barriers else "run_grid(call, blocks, threads)"
         text = f"""#include "{_header().name}"
@@ -72,6 +73,9 @@ class Module:
         return self._launch
 
     def _launch(self, grid, block, arguments):
+        for lanes, position in self._packs:  # A GPU faults where a CPU would not mind.
+            array = arguments[int(position)]
+            assert array.data.ptr % (int(lanes) * array.itemsize) == 0, "misaligned address"
         reads, writes, values = [], [], []
         for kind, argument in zip(self._types, arguments, strict=True):
             assert kind.endswith("*") == isinstance(argument, Array)
