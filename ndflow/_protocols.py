@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ndflow._addresses import stand_ins
 from ndflow._convert import Handle
 
 # NumPy's functions that write to their first argument, with its name.
@@ -85,14 +86,6 @@ def _written(function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) 
     return [*written, *_outputs(function, arguments, named)]
 
 
-def _memory(item: Any) -> Any:
-    """Return an array's own memory, only for its address: a copy would overlap with nothing."""
-    if not isinstance(item, Handle):
-        return item
-    with sys.modules["ndflow"].access(item) as (buffer,):
-        return buffer
-
-
 def _accepts(
     signature: inspect.Signature, arguments: Sequence[Any], named: Mapping[str, Any]
 ) -> bool:
@@ -118,7 +111,7 @@ def call_on_copies(
 ) -> Any:
     """Wait, and let NumPy work on copies. What it writes, here or to `out`, is copied back."""
     if function in (np.shares_memory, np.may_share_memory):
-        return function(*map(_memory, arguments[:2]), *arguments[2:], **named)
+        return function(*stand_ins(*arguments[:2]), *arguments[2:], **named)
     written = _written(function, arguments, named)
     targets: list[Any] = [item for item in written if isinstance(item, Handle)]
     copies: dict[int, Any] = {}

@@ -93,11 +93,13 @@ class Stream:
     def __enter__(self) -> None:
         self.card.check_process()
         self.card.device.__enter__()
-        # Not CuPy's own `with`, whose end would undo a `use` of the caller's.
+        # The end of CuPy's `with` goes back to the `with` around it, and forgets any `use`. So this
+        # is one, for those inside it (printing a strided array is one), and mends the caller's.
         _outer.streams.append(self.card.cupy.cuda.get_current_stream())
-        self.raw.use()
+        self.raw.__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        self.raw.__exit__(None, None, None)
         _outer.streams.pop().use()
         self.card.device.__exit__(None, None, None)
 

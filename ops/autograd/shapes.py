@@ -7,7 +7,7 @@ import numpy as np
 from ndflow.ops.gradients import CONSTANT
 from ndflow.ops.inference import Known, given_dtype
 from ndflow.ops.registry import Op
-from ndflow.ops.shapes import Shape, compatible
+from ndflow.ops.shapes import FixedShape, Shape, compatible
 from ndflow.storage.pool import Buffer, DType
 
 MOST_AXES = 64
@@ -19,11 +19,16 @@ def _describe(source: Buffer, *, length: int) -> Buffer:
     return np.array([*source.shape, *[-1] * (length - source.ndim)], np.int64)
 
 
-def _blank(description: Buffer, *, shape: Shape, dtype: DType) -> Buffer:
+def described(description: Buffer, shape: Shape) -> FixedShape:
+    """Return the shape that a description gives, which must fit `shape`."""
     extents = tuple(description[description >= 0].tolist())
     if not compatible(extents, shape):  # Only in a graph from a file; kernels trust `shape`.
         raise ValueError(f"blank: the shape {extents} was described, where {shape} was expected")
-    return np.zeros(extents, dtype)
+    return extents
+
+
+def _blank(description: Buffer, *, shape: Shape, dtype: DType) -> Buffer:
+    return np.zeros(described(description, shape), dtype)
 
 
 def _blank_shape(

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ndflow.ops.autograd.shapes import BLANK, described
 from ndflow.ops.families import creation, custom, like, masks, ordering, reductions, windows
 from ndflow.ops.families.elementwise import ROUND
 from ndflow.ops.families.indexing import ASSIGN, GATHER, LAST_WRITES, SCATTER, SCATTER_ADD, TAKE
@@ -23,7 +24,7 @@ from ndflow.ops.gpu.elementwise import apply, choose, converted, copy, packed, s
 from ndflow.ops.gpu.runs import Run, Steps
 from ndflow.ops.gpu.source import has_function, may_raise
 from ndflow.ops.registry import ElementwiseOp, Op
-from ndflow.ops.shapes import Axes, check_axes
+from ndflow.ops.shapes import Axes, Shape, check_axes
 from ndflow.storage.cuda import DeviceBuffer
 from ndflow.storage.layout import Layout
 from ndflow.storage.pool import DType
@@ -86,6 +87,11 @@ def _eye(run: Run, *, shape: tuple[int, int], k: int, dtype: DType) -> DeviceBuf
     diagonal = Layout(k if k >= 0 else -k * columns, (length,), (columns + 1,))
     copy(run.card, np.ones((), dtype), diagonal.window(out))
     return out
+
+
+def _blank(run: Run, description: DeviceBuffer, *, shape: Shape, dtype: DType) -> Steps[Any]:
+    (host,) = yield from run.read(description)
+    return converted(run.card, np.zeros((), dtype), shape=described(host, shape))
 
 
 def _concat(run: Run, *sources: DeviceBuffer, out: DeviceBuffer, axis: int) -> None:
@@ -232,6 +238,7 @@ _KERNELS: dict[Op, Kernel] = {
     like.SUM_LIKE: _after_shape(_sum_like),
     like.RESHAPE_LIKE: _after_shape(_reshape_like),
     like.BROADCAST_LIKE: lambda run, model, source: converted(run.card, source, shape=model.shape),
+    BLANK: _blank,
     MATMUL: _matmul,
     ROUND: _round,
     creation.ARANGE: _arange,

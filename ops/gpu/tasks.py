@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,8 @@ from ndflow.ops.gpu.kernels import Kernel, kernel_of, takes_host_scalars
 from ndflow.ops.gpu.runs import Run, Steps
 from ndflow.ops.graph import Graph
 from ndflow.ops.native.program import instructions_of
-from ndflow.ops.registry import Call, ElementwiseOp, largest_size
+from ndflow.ops.registry import Call, ElementwiseOp
+from ndflow.ops.shapes import is_fixed
 from ndflow.ops.values import Type
 from ndflow.ops.view import View
 from ndflow.storage.cuda import DeviceBuffer
@@ -63,7 +65,7 @@ def _run_task(task: Task, reads: Sequence[Access], run: Run) -> Steps[Failure | 
     if kernel := kernel_of(call.op):
         returned = yield from run.on_stream(_on_device, run, kernel, call, types[0], buffers)
     if returned is NotImplemented:
-        returned = yield from _on_host(run, call, types[0], buffers)
+        returned = yield from _on_host(run, call, types, buffers)
     results = []
     for view, type, result in task.pair_up(types, returned):
         if not isinstance(result, run.cupy.ndarray):
@@ -93,14 +95,16 @@ def _on_device(run: Run, kernel: Kernel, call: Call, type: Type, buffers: list[A
     return out if returned is None else returned
 
 
-def _on_host(run: Run, call: Call, type: Type, buffers: list[Any]) -> Steps[Any]:
+def _on_host(run: Run, call: Call, types: Sequence[Type], buffers: list[Any]) -> Steps[Any]:
     op = call.op
     hosts = buffers if op.shape_only else (yield from run.read(*buffers))
-    shape: Any = type.shape if op.fills_out else ()
-    yield from run.make_way(largest_size([host.shape for host in hosts], [shape]))
+    inputs, outputs = [host.shape for host in hosts], [type.shape for type in types]
+    known = [shape for shape in outputs if is_fixed(shape)]
+    # A result whose size depends on data may be of any size.
+    yield from run.make_way(op.work(inputs, known) if known == outputs else math.inf)
     if not op.fills_out:
         return op.kernel(*hosts, **call.attributes)
-    out = np.empty(shape, type.dtype)
+    out = np.empty(known[0], types[0].dtype)
     op.kernel(*hosts, out=out, **call.attributes)
     return out
 

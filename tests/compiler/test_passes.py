@@ -162,10 +162,6 @@ def test_a_copy_stays_for_a_users_op():
     assert nd.compile(lambda x: is_contiguous(x.copy()))(nd.array(X).T).asnumpy().all()
 
 
-def test_a_copy_stays_that_brings_a_number_to_a_gpu(any_gpu):
-    assert_same(nd.compile(nd.grad(lambda x: nd.sin(x).sum()))(nd.array(X)), np.cos(X), 1e-12)
-
-
 def test_a_long_chain_of_views_needs_no_recursion():
     def function(x):
         y = (x * 2 + x - 1)[x[:, 0] >= 0]

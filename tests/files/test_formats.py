@@ -215,15 +215,3 @@ def test_what_a_format_cannot_hold_is_refused_before_any_wait(
         save(path, make(gate.hold(MATRIX)))
     assert str(caught.value).startswith(f"cannot save {path}: ")
     assert os.listdir(path.parent) == []
-
-
-@only(".params")
-def test_arrays_go_from_and_to_a_gpu(path, any_gpu):
-    x = nd.array(MATRIX)
-    nd.save(path, [(x + 1).T, x.sum(), x[:0]])
-    loaded = nd.load(path)
-    assert [array.device for array in loaded] == [any_gpu] * 3
-    assert_same(loaded, [MATRIX.T + 1, MATRIX.sum(), MATRIX[:0]])
-    nd.save(path, [nd.sparse.zeros("csr", (2, 2), device=nd.cpu())])
-    with pytest.raises(TypeError, match=r"array 0: .*sparse arrays live only on a CPU"):
-        nd.load(path)

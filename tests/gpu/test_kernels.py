@@ -8,6 +8,7 @@ import pytest
 
 import ndflow as nd
 from ndflow.ops.families.elementwise import UFUNCS
+from ndflow.ops.gpu.runs import Run
 from tests.helpers import DEADLINE, assert_same
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
@@ -165,6 +166,42 @@ class TestKernels:
                 failed.wait_to_read(DEADLINE)
         x.clear_error()
         assert_same(x, np.arange(10.0).reshape(2, 5))
+
+    def test_a_compiled_gradient_keeps_the_copy_that_brings_its_seed(self):
+        host = np.arange(6.0).reshape(2, 3)
+        gradient = nd.compile(nd.grad(lambda x: nd.sin(x).sum()))
+        assert_same(gradient(nd.array(host)), np.cos(host), 1e-12)
+
+    def test_the_gradient_of_a_mask_is_made_on_the_device(self, monkeypatch):
+        host, sizes, send = np.arange(-50.0, 50.0), [], Run.send
+        x = nd.array(host)
+        x.wait_to_read(DEADLINE)
+        monkeypatch.setattr(Run, "send", lambda run, x: sizes.append(x.size) or send(run, x))
+        assert_same(nd.grad(lambda x: (x[x > 0] * 2).sum())(x), 2.0 * (host > 0))
+        assert max(sizes, default=0) < 49
+
+    def test_arrays_go_to_and_from_a_file(self, tmp_path):
+        path, host = tmp_path / "arrays.params", np.arange(12.0).reshape(3, 4)
+        x = nd.array(host)
+        nd.save(path, [(x + 1).T, x.sum(), x[:0]])
+        loaded = nd.load(path)
+        assert [array.device for array in loaded] == [nd.gpu()] * 3
+        assert_same(loaded, [host.T + 1, host.sum(), host[:0]])
+
+    def test_a_sparse_array_in_a_file_is_refused(self, tmp_path):
+        pytest.importorskip("scipy")
+        nd.save(tmp_path / "sparse.params", [nd.sparse.zeros("csr", (2, 2), device=nd.cpu())])
+        with pytest.raises(TypeError, match=r"array 0: .*sparse arrays live only on a CPU"):
+            nd.load(tmp_path / "sparse.params")
+
+    def test_a_function_that_reads_a_strided_view_stays_on_the_workers_stream(self):
+        def peek_and_add(buffer):
+            buffer[:, 0].tolist()
+            buffer += 1
+
+        x = nd.zeros((3, 4))
+        nd.push(peek_and_add, writes=[x])
+        assert_same(x, np.ones((3, 4)))
 
     def test_the_last_write_to_an_element_wins(self):
         indices = np.random.default_rng(0).integers(-5, 5, (2, 3000))

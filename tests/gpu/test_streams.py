@@ -250,6 +250,23 @@ def test_a_read_leaves_the_callers_stream_current(double):
     assert after is own
 
 
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("convolve", lambda x: np.convolve(x.ravel(), x.ravel())),
+        ("fft", lambda x: nd.fft.fft(x[0], 1 << 16)),
+        ("linspace", lambda x: nd.linspace(0, 1, 1 << 16, device=x.device)),
+        ("inv", nd.linalg.inv),
+    ],
+)
+def test_long_work_on_the_host_leaves_the_gpus_worker(name, start, compiling_double):
+    """Each has small inputs, and only its result or its arithmetic is large."""
+    x = uploaded(HOST + np.eye(40))
+    with nd.tracing() as trace:
+        start(x).wait_to_read(DEADLINE)
+    assert "copy" in {event.device for event in trace._events if event.name.startswith(name)}
+
+
 def test_arrays_move_between_gpus():
     x = uploaded().to_device(nd.gpu(1))
     assert_same(x @ x, HOST @ HOST)

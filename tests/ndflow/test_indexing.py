@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -183,3 +184,13 @@ async def test_a_wait_does_not_undo_what_another_task_did_meanwhile(gate, wait):
         square = attached * attached
     square.backward()
     assert (x.flags.writeable, patched.item(), attached.grad.item()) == (False, 1, 10)
+
+
+@pytest.mark.parametrize("question", [np.shares_memory, np.may_share_memory])
+def test_views_share_memory_as_numpys_do(question):
+    host = np.zeros((4, 6))
+    x = nd.array(host)
+    keys = ..., np.s_[:, ::2], np.s_[::-1, 1::2], np.s_[:1], np.s_[1:], np.s_[:0]
+    for first, second in itertools.combinations_with_replacement(keys, 2):
+        assert question(x[first], x[second]) == question(host[first], host[second])
+    assert not any(question(x, other) for other in (x.copy(), host, nd.zeros(3, device=nd.cpu())))

@@ -1,6 +1,7 @@
 """Installs the project as users do, and runs the example away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,3 +62,10 @@ def test_it_runs_beside_a_users_own_engine_module(tmp_path, package):
     assert (packages / "ndflow" / "py.typed").exists()
     viewer = "engine/_timeline/viewer"
     assert {*os.listdir(packages / "ndflow" / viewer)} == {*os.listdir(ROOT / viewer)}
+
+
+def test_gpu_check_looks_wherever_there_are_gpu_tests(request):
+    script = (ROOT / "scripts" / "gpu-check").read_text()
+    marked = {item.path for item in request.session.items if item.get_closest_marker("gpu")}
+    folders = {path.relative_to(ROOT / "tests").parts[0] for path in marked}
+    assert folders <= set(re.search(r"suites=\((.*)\)", script)[1].replace("tests/", "").split())

@@ -40,8 +40,6 @@ class Pointer:
 
 
 class Array(NDArrayOperatorsMixin):
-    __cuda_array_interface__ = None
-
     def __init__(self, shape, dtype, data, strides=None):
         self.data, self.block = data, data.mem.block
         self.machine = self.block.machine
@@ -142,6 +140,10 @@ class Array(NDArrayOperatorsMixin):
     def __bool__(self):
         return bool(self._wait())
 
+    @property
+    def __cuda_array_interface__(self):
+        return {**self.raw.__array_interface__, "stream": self.machine.current().ptr}
+
     def __dlpack_device__(self):
         return 2, self.block.stream.device
 
@@ -162,6 +164,9 @@ class Array(NDArrayOperatorsMixin):
         host = np.empty(self.shape, self.dtype)
         self.machine.current().launch(partial(np.copyto, host, self.raw), [self.use])
         self.machine.current().synchronize()
+        if not self.flags.c_contiguous:
+            with self.machine.current():  # CuPy packs it inside such a block.
+                pass
         return host
 
     def _is_basic(self, key):
