@@ -11,6 +11,7 @@ import trio
 
 import ndflow as nd
 from ndflow.engine._streams import Launch
+from ndflow.ops.gpu.runs import Run
 from ndflow.storage.cuda import Stream
 from ndflow.storage.device import card_of
 from tests.helpers import DEADLINE, assert_cancelled, assert_same, fail, memory_stats, notes, until
@@ -251,20 +252,27 @@ def test_a_read_leaves_the_callers_stream_current(double):
 
 
 @pytest.mark.parametrize(
-    ("name", "start"),
+    "start",
     [
-        ("convolve", lambda x: np.convolve(x.ravel(), x.ravel())),
-        ("fft", lambda x: nd.fft.fft(x[0], 1 << 16)),
-        ("linspace", lambda x: nd.linspace(0, 1, 1 << 16, device=x.device)),
-        ("inv", nd.linalg.inv),
+        lambda x: np.convolve(x.ravel(), x.ravel()),
+        lambda x: nd.fft.fft(x[0], 1 << 16),
+        lambda x: nd.linspace(0, 1, 1 << 16, device=x.device),
+        nd.linalg.inv,
     ],
+    ids=["convolve", "fft", "linspace", "inv"],
 )
-def test_long_work_on_the_host_leaves_the_gpus_worker(name, start, compiling_double):
+def test_long_work_on_the_host_leaves_the_gpus_worker(start, compiling_double, monkeypatch):
     """Each has small inputs, and only its result or its arithmetic is large."""
-    x = uploaded(HOST + np.eye(40))
-    with nd.tracing() as trace:
-        start(x).wait_to_read(DEADLINE)
-    assert "copy" in {event.device for event in trace._events if event.name.startswith(name)}
+    x, makers, send = uploaded(HOST + np.eye(40)), {}, Run.send
+
+    def note_maker(run, host, **options):
+        makers[host.size] = threading.current_thread().name
+        return send(run, host, **options)
+
+    monkeypatch.setattr(Run, "send", note_maker)
+    result = start(x)
+    result.wait_to_read(DEADLINE)
+    assert makers[result.size].startswith("ndflow copy")
 
 
 def test_arrays_move_between_gpus():
