@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-from bisect import bisect
 from sys import _getframe
 from types import CodeType, FrameType
 from typing import TypeAlias
@@ -63,15 +62,16 @@ class Lines:
     """Finds the sites of frames that were noted only by their code and their offset in it."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, tuple[CodeType, list[int], list[Site]]] = {}
+        # By a code's id, which the value keeps taken: the site of each two-byte instruction.
+        self._tables: dict[int, tuple[list[Site], CodeType]] = {}
 
     def site(self, code: CodeType, offset: int) -> Site:
-        if (table := self._tables.get(id(code))) is None:
-            ranges = list(code.co_lines())
-            sites = [(code.co_filename, line or 0) for _, _, line in ranges]
-            table = self._tables[id(code)] = code, [end for _, end, _ in ranges], sites
-        _, ends, sites = table
-        return sites[bisect(ends, offset)]
+        if id(code) not in self._tables:
+            sites: list[Site] = []
+            for start, end, line in code.co_lines():
+                sites += [(code.co_filename, line or 0)] * ((end - start) // 2)
+            self._tables[id(code)] = sites, code
+        return self._tables[id(code)][0][offset // 2]
 
 
 def describe(name: str, site: Site) -> str:
