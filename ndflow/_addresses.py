@@ -25,9 +25,12 @@ def stand_ins(*items: Any) -> list[Any]:
 def _stand_in(item: Any, remote: dict[Chunk, Buffer]) -> Any:
     if not isinstance(item, Waiting):
         return _at_its_address(item)
-    if type(item._value.device) is Remote:
-        item.wait_to_read()
-        view = cast(View, item._value).settled()
+    item.wait_to_read()
+    view = cast(View, item._value)
+    if isinstance(view.chunk.buffer, np.ndarray):  # `access` would lend a GPU's scalar as a copy.
+        return view.buffer()
+    if type(view.device) is Remote:
+        view = view.settled()
         whole = remote.setdefault(view.chunk, np.empty(view.chunk_shape(), np.uint8))
         return view.layout.window(whole) if view.layout else whole
     with sys.modules["ndflow"].access(item) as (buffer,):

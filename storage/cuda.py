@@ -99,6 +99,7 @@ class Stream:
         self.raw.__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        self.card.device.use()  # A user's function may have left another one current.
         self.raw.__exit__(None, None, None)
         _outer.streams.pop().use()
         self.card.device.__exit__(None, None, None)

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ndflow.ops.autograd.heads import HEAD
 from ndflow.ops.autograd.shapes import BLANK, described
 from ndflow.ops.families import creation, custom, like, masks, ordering, reductions, windows
 from ndflow.ops.families.elementwise import ROUND
 from ndflow.ops.families.indexing import ASSIGN, GATHER, LAST_WRITES, SCATTER, SCATTER_ADD, TAKE
+from ndflow.ops.families.numerics import REQUIRE
 from ndflow.ops.families.products import AS_MATRIX, MATMUL
 from ndflow.ops.gpu import elementwise, indexing
 from ndflow.ops.gpu.elementwise import apply, choose, converted, copy, packed, sortable
@@ -92,6 +94,16 @@ def _eye(run: Run, *, shape: tuple[int, int], k: int, dtype: DType) -> DeviceBuf
 def _blank(run: Run, description: DeviceBuffer, *, shape: Shape, dtype: DType) -> Steps[Any]:
     (host,) = yield from run.read(description)
     return converted(run.card, np.zeros((), dtype), shape=described(host, shape))
+
+
+def _require(run: Run, source: DeviceBuffer, condition: DeviceBuffer, **named: Any) -> Steps[Any]:
+    (holds,) = yield from run.read(condition.all() if condition.size > 1 else condition)
+    return REQUIRE.kernel(source, holds, **named)
+
+
+def _first(run: Run, source: DeviceBuffer, /, *others: Any, **named: Any) -> DeviceBuffer:
+    """For an op that copies its first input, as is done to any result that is an input."""
+    return source
 
 
 def _concat(run: Run, *sources: DeviceBuffer, out: DeviceBuffer, axis: int) -> None:
@@ -239,6 +251,9 @@ _KERNELS: dict[Op, Kernel] = {
     like.RESHAPE_LIKE: _after_shape(_reshape_like),
     like.BROADCAST_LIKE: lambda run, model, source: converted(run.card, source, shape=model.shape),
     BLANK: _blank,
+    HEAD: _first,
+    like.CHECK_INPUT: _first,
+    REQUIRE: _require,
     MATMUL: _matmul,
     ROUND: _round,
     creation.ARANGE: _arange,

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import ndflow as nd
+from ndflow.ops.autograd.heads import head
 from ndflow.ops.families.elementwise import UFUNCS
+from ndflow.ops.families.like import CHECK_INPUT
+from ndflow.ops.families.numerics import REQUIRE
 from ndflow.ops.gpu.runs import Run
 from tests.helpers import DEADLINE, assert_same
 
@@ -179,6 +182,21 @@ class TestKernels:
         monkeypatch.setattr(Run, "send", lambda run, x: sizes.append(x.size) or send(run, x))
         assert_same(nd.grad(lambda x: (x[x > 0] * 2).sum())(x), 2.0 * (host > 0))
         assert max(sizes, default=0) < 49
+
+    def test_ops_that_only_copy_stay_on_the_device(self, monkeypatch):
+        host = np.arange(6.0)
+        x = nd.array(host)
+        x.wait_to_read(DEADLINE)
+        monkeypatch.delattr(Run, "send")
+        copies = [
+            head(x, x, x),
+            x._apply(REQUIRE, x >= 0, message="never"),
+            x._apply(CHECK_INPUT, name="x", shape=(6,)),
+        ]
+        with pytest.raises(ValueError, match="must be positive"):
+            x._apply(REQUIRE, x > 0, message="must be positive").wait_to_read(DEADLINE)
+        x += 1
+        assert_same(copies, [host] * 3)
 
     def test_arrays_go_to_and_from_a_file(self, tmp_path):
         path, host = tmp_path / "arrays.params", np.arange(12.0).reshape(3, 4)

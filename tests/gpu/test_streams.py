@@ -275,6 +275,13 @@ def test_long_work_on_the_host_leaves_the_gpus_worker(start, compiling_double, m
     assert makers[result.size].startswith("ndflow copy")
 
 
+def test_a_function_may_leave_another_gpu_current(double):
+    x = uploaded()
+    for _ in range(2):
+        nd.push(lambda buffer: (buffer.__iadd__(1), double.cuda.Device(1).use()), writes=[x])
+    assert_same(x, HOST + 2)
+
+
 def test_arrays_move_between_gpus():
     x = uploaded().to_device(nd.gpu(1))
     assert_same(x @ x, HOST @ HOST)

@@ -194,3 +194,9 @@ def test_views_share_memory_as_numpys_do(question):
     for first, second in itertools.combinations_with_replacement(keys, 2):
         assert question(x[first], x[second]) == question(host[first], host[second])
     assert not any(question(x, other) for other in (x.copy(), host, nd.zeros(3, device=nd.cpu())))
+
+
+def test_scalars_share_memory_with_themselves_alone():
+    first, second = (nd.linalg.det(nd.eye(2) * factor) for factor in (1, 3))
+    assert np.shares_memory(first, first)
+    assert not np.may_share_memory(first, second)

@@ -41,6 +41,9 @@ class _Device:
     def __exit__(self, *exception):
         self._machine.here.devices.pop()
 
+    def use(self):
+        self._machine.here.devices[-1] = self._index
+
     def synchronize(self):
         with self:
             for stream in list(self._machine.streams):
