@@ -99,7 +99,7 @@ def test_a_write_in_a_branch_spares_what_a_gradient_needs():
         nd.cond(x[0] > 0, lambda: h.__imul__(0), lambda: h)
         return y.sum()
 
-    assert_same(nd.grad(nd.compile(function))(nd.ones(1)), np.cos([1.0]), 1e-15)
+    assert_same(nd.grad(nd.compile(function))(nd.ones(1)), np.cos([1.0]))
 
 
 def test_rebinding_an_array_in_the_function_is_refused_and_undone():
