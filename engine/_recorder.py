@@ -154,7 +154,7 @@ def claims_of(accesses: Iterable[Access]) -> Claims:
 
 
 class _Logs(tuple[deque[Record], ...]):
-    """Stands for a single log, which is the usual case and takes no loop."""
+    """Several logs, or none, used as one. So the usual single log takes no loop."""
 
     def append(self, record: Record) -> None:
         for log in self:

@@ -13,8 +13,6 @@ _MOST_REMEMBERED = 4096
 # Python finds a line by reading the code's table from its start, which in a long script takes
 # longer than a push. The key is a code's id and an offset in it; the value keeps that id taken.
 _sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}
-# By the name of a module. It is a plain dict, which is the quickest to index.
-_is_ours: dict[object, bool] = {}
 
 
 def user_frame(depth: int = 1) -> FrameType:
@@ -26,24 +24,13 @@ def user_frame(depth: int = 1) -> FrameType:
         frame = _getframe(depth + 1)
     except ValueError:  # There is no such frame: a thread or an exit handler began in ndflow.
         frame = _getframe(1)
-    while True:
-        try:
-            if not _is_ours[frame.f_globals.get("__name__")]:
-                return frame
-        except KeyError:
-            if not is_ours(frame):
-                return frame
-        if (caller := frame.f_back) is None:
-            return frame
+    while _is_ours[frame.f_globals.get("__name__")] and (caller := frame.f_back):
         frame = caller
+    return frame
 
 
 def is_ours(frame: FrameType) -> bool:
-    if len(_is_ours) >= _MOST_REMEMBERED:
-        _is_ours.clear()
-    module = frame.f_globals.get("__name__")
-    found = _is_ours[module] = str(module).startswith("ndflow.")
-    return found
+    return _is_ours[frame.f_globals.get("__name__")]
 
 
 def user_site(depth: int = 1) -> Site:
@@ -56,6 +43,15 @@ def user_site(depth: int = 1) -> Site:
             _sites.clear()
         found = _sites[place] = (code.co_filename, frame.f_lineno), code
     return found[0]
+
+
+class _Modules(dict[object, bool]):
+    def __missing__(self, module: object) -> bool:
+        is_ours = str(module).startswith("ndflow.")
+        return self.setdefault(module, is_ours) if len(self) < _MOST_REMEMBERED else is_ours
+
+
+_is_ours = _Modules()
 
 
 class Lines:

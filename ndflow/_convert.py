@@ -43,8 +43,7 @@ class Handle:
 
     __slots__ = ("__weakref__", "_device", "_home", "_known", "_mark", "_size", "_small")
 
-    # None for a result that only `_shortcut` has seen. That has instead the scope that it was made
-    # in.
+    # None for a result that only `_shortcut` has seen. That has instead the scope it was made in.
     _known: Value | None
     _home: Scope
     # The shortcut's notes of the buffer, if the array is whole, small and on the host.

@@ -184,7 +184,7 @@ def _choose_stored() -> None:
         if held.stored is None and chunk is not None:
             held.stored = View(chunk, held.type.shape)
     if len(_held) <= _MOST_RECOMPUTED or sum(held.stored is not None for held in _held) < 2:
-        return
+        return  # Nothing can be costly, or there is no second kernel to share it.
     costs: dict[Held, set[Held]] = {}
     for held in _held:
         costs[held] = {held}.union(*(costs[s] for s in held.held_inputs() if s.stored is None))

@@ -65,8 +65,9 @@ class Timeline(Recorder):
         self.append(event := kind(operation, is_blocked))
         return event
 
-    @property
+    @functools.cached_property
     def events(self) -> list[Event]:
+        """Read it once the recording has ended."""
         return [record for record in expanded(self.logs[0].copy()) if isinstance(record, Event)]
 
     @property
